@@ -1,0 +1,1 @@
+"""Tensors in, tokens and verdicts out. Nothing here imports vLLM."""
