@@ -1,0 +1,5 @@
+"""The Triton kernels. They launch on the logits' device and current stream, and never wait."""
+
+from vllm_safe_sampler.sampling.gpu.judge import guard, recheck
+
+__all__ = ["guard", "recheck"]

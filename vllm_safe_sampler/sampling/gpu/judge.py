@@ -1,0 +1,152 @@
+"""The guard: one launch, one program a row.
+
+Programs share nothing, so there is no workspace and no race between them. Splitting a row
+would take a second launch, which costs the host about as long as one program needs for a row.
+"""
+
+import torch
+import triton
+import triton.language as tl
+
+from vllm_safe_sampler.verdict import Verdict, max_repairable_nans
+
+HEALTHY = tl.constexpr(Verdict.HEALTHY.value)
+DAMAGED = tl.constexpr(Verdict.DAMAGED.value)
+EMPTY = tl.constexpr(Verdict.EMPTY.value)
+DEAD = tl.constexpr(Verdict.DEAD.value)
+INF = tl.constexpr(float("inf"))
+
+WARPS = 16  # The most that fit in a program on every vendor's GPUs.
+BLOCK = tl.constexpr(4096)  # 16 bytes a thread, for 16-bit logits.
+
+
+def guard(logits: torch.Tensor) -> torch.Tensor:
+    """Judge the model's own logits and repair them in place. Returns int32 verdicts."""
+    num_rows, vocab_size = logits.shape
+    verdicts = logits.new_empty(num_rows, dtype=torch.int32)
+    with torch.cuda.device_of(logits):
+        _guard_kernel[(num_rows,)](
+            logits,
+            *logits.stride(),
+            vocab_size,
+            max_repairable_nans(vocab_size),
+            verdicts,
+            num_warps=WARPS,
+        )
+    return verdicts
+
+
+def recheck(logits: torch.Tensor, verdicts: torch.Tensor, masked: torch.Tensor) -> None:
+    """Judge the `masked` rows again after masks and processors, updating both in place."""
+    num_rows, vocab_size = logits.shape
+    with torch.cuda.device_of(logits):
+        _recheck_kernel[(num_rows,)](
+            logits,
+            *logits.stride(),
+            vocab_size,
+            max_repairable_nans(vocab_size),
+            verdicts,
+            verdicts.stride(0),
+            masked,
+            masked.stride(0),
+            num_warps=WARPS,
+        )
+
+
+@triton.jit
+def _guard_kernel(logits_ptr, row_stride, id_stride, vocab_size, max_nans, verdicts_ptr):
+    row = tl.program_id(0).to(tl.int64)
+    row_ptr = logits_ptr + row * row_stride
+    num_nans, top = _scan(row_ptr, id_stride, vocab_size)
+    verdict = model_verdict(num_nans, max_nans, top)
+    if verdict == DEAD:
+        zero_row(row_ptr, id_stride, vocab_size)
+    tl.store(verdicts_ptr + row, verdict)
+
+
+# Callers pass slices, and a new alignment must not start a compilation while serving.
+@triton.jit(do_not_specialize=["verdicts_ptr", "verdicts_stride", "masked_ptr", "masked_stride"])
+def _recheck_kernel(
+    logits_ptr,
+    row_stride,
+    id_stride,
+    vocab_size,
+    max_nans,
+    verdicts_ptr,
+    verdicts_stride,
+    masked_ptr,
+    masked_stride,
+):
+    row = tl.program_id(0).to(tl.int64)
+    if tl.load(masked_ptr + row * masked_stride):
+        row_ptr = logits_ptr + row * row_stride
+        verdict = tl.load(verdicts_ptr + row * verdicts_stride)
+        num_nans, top = _scan(row_ptr, id_stride, vocab_size)
+        verdict = tl.maximum(verdict, _nan_verdict(num_nans, max_nans))
+        if top == -INF:
+            verdict = tl.where((verdict == HEALTHY) | (verdict == EMPTY), EMPTY, DEAD)
+        if verdict >= EMPTY:
+            zero_row(row_ptr, id_stride, vocab_size)
+        tl.debug_barrier()  # Every warp has read the old verdict.
+        tl.store(verdicts_ptr + row * verdicts_stride, verdict)
+
+
+@triton.jit
+def _scan(row_ptr, id_stride, vocab_size):
+    """Ban the row's NaNs. Returns their number and the largest other logit."""
+    # 64 KiB in flight keeps a lone program's loads busy. Each column stays in one thread.
+    DEPTH: tl.constexpr = 128 // row_ptr.dtype.element_ty.primitive_bitwidth
+    tile = tl.arange(0, DEPTH)[:, None] * BLOCK + tl.arange(0, BLOCK)[None, :]
+    sums = tl.zeros([BLOCK], tl.float32)
+    tops = tl.full([BLOCK], -INF, tl.float32)
+    for start in range(0, vocab_size, DEPTH * BLOCK):
+        logits = load_logits(row_ptr, id_stride, start + tile, start + tile < vocab_size)
+        sums += tl.sum(logits, 0)
+        tops = tl.maximum(tops, tl.max(logits, 0))
+    total = tl.sum(sums)
+    num_nans, top = 0, tl.max(tops)
+
+    # Any NaN spoils the sum, and leaves the maximum undefined. So do opposite infinities,
+    # which cost a second look and no more.
+    if total != total:
+        top = -INF
+        for start in range(0, vocab_size, BLOCK):
+            ids = start + tl.arange(0, BLOCK)
+            banned, found = ban_nans(row_ptr, id_stride, ids, ids < vocab_size)
+            num_nans += found
+            top = tl.maximum(top, tl.max(banned))
+    return num_nans, top
+
+
+@triton.jit
+def load_logits(row_ptr, id_stride, ids, mask):
+    return tl.load(row_ptr + ids.to(tl.int64) * id_stride, mask, other=-INF).to(tl.float32)
+
+
+@triton.jit
+def ban_nans(row_ptr, id_stride, ids, mask):
+    """Replace NaN by -inf in memory. Returns the logits after that, and how many it replaced."""
+    logits = load_logits(row_ptr, id_stride, ids, mask)
+    is_nan = logits != logits
+    num_nans = tl.sum(is_nan.to(tl.int32))
+    if num_nans > 0:
+        tl.store(row_ptr + ids.to(tl.int64) * id_stride, -INF, is_nan)
+    return tl.where(is_nan, -INF, logits), num_nans
+
+
+@triton.jit
+def zero_row(row_ptr, id_stride, vocab_size):
+    tl.debug_barrier()  # Another warp's -inf must not land on top of these zeros.
+    for start in range(0, vocab_size, BLOCK):
+        ids = start + tl.arange(0, BLOCK)
+        tl.store(row_ptr + ids.to(tl.int64) * id_stride, 0.0, ids < vocab_size)
+
+
+@triton.jit
+def model_verdict(num_nans, max_nans, top):
+    return tl.where(tl.abs(top) == INF, DEAD, _nan_verdict(num_nans, max_nans))
+
+
+@triton.jit
+def _nan_verdict(num_nans, max_nans):
+    return tl.where(num_nans > max_nans, DEAD, tl.where(num_nans > 0, DAMAGED, HEALTHY))
