@@ -1,0 +1,185 @@
+"""The guard inside transformers' decoding loops. No step makes the host wait for the device."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import wrapt
+from transformers import InfNanRemoveLogitsProcessor, StoppingCriteriaList
+
+from vllm_safe_sampler.sampling.kernels import guard, recheck
+from vllm_safe_sampler.verdict import Verdict
+
+Processor = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
+
+# Stands in for +inf, which a softmax turns to NaN. It stays finite at any accepted temperature.
+_FORCED_SCORE = 1e18
+_MIN_TEMPERATURE = 1e-20
+# Beam search keeps a place that it could not fill at a score of -1e9.
+_LOWEST_REAL_SCORE = -1e8
+# Stands in for -inf in a whole row, from which beam sampling could not draw.
+_BANNED_SCORE = -1e30
+
+
+class DecodingGuard(ABC):
+    """Runs the logits processors of one `generate` call, and remembers each row's worst verdict."""
+
+    def __init__(
+        self,
+        model: Any,
+        input_ids: torch.Tensor,
+        config: Any,
+        masks: list[Processor],
+        warpers: list[Processor],
+    ) -> None:
+        temperature = config.temperature
+        if config.do_sample and temperature is not None and temperature < _MIN_TEMPERATURE:
+            raise ValueError(f"temperature={temperature} would overflow; use do_sample=False")
+        self.model = model
+        self.config = config
+        # `remove_invalid_values` would make banned tokens look allowed.
+        self.masks = [mask for mask in masks if not isinstance(mask, InfNanRemoveLogitsProcessor)]
+        self.warpers = warpers
+        self.pad_token_id = _pad_token_id(config, model.config.get_text_config().vocab_size)
+        num_rows, self.prompt_length = input_ids.shape
+        self.every_row = input_ids.new_ones(num_rows, dtype=torch.bool)
+        self.running = self.every_row
+        self.verdicts = input_ids.new_zeros(num_rows, dtype=torch.int32)
+        self.positions = torch.zeros_like(self.verdicts)
+
+    @abstractmethod
+    def run(self, loop: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """Call transformers' `loop` with this guard in place of its logits processors."""
+
+    def conclude(self, sequences: torch.Tensor) -> tuple[list[Verdict], list[int]]:
+        """The verdict of each returned sequence, and how many tokens came before its fault."""
+        return [Verdict(verdict) for verdict in self.verdicts.tolist()], self.positions.tolist()
+
+    def _process(
+        self, input_ids: torch.Tensor, scores: torch.Tensor, found: torch.Tensor
+    ) -> torch.Tensor:
+        """Apply every processor to guarded `scores`, updating this step's verdicts in `found`."""
+        if self.masks:
+            for mask in self.masks:
+                scores = mask(input_ids, scores)
+            scores = scores.contiguous()
+            recheck(scores, found, self.every_row)
+            if self.config.do_sample:
+                scores.nan_to_num_(posinf=_FORCED_SCORE, neginf=-torch.inf)
+        if self.warpers:
+            for warper in self.warpers:
+                scores = warper(input_ids, scores)
+            if self.config.do_sample:  # The temperature can overflow logits that were finite.
+                torch.maximum(found, guard(scores), out=found)
+        return scores
+
+    def _record(self, found: torch.Tensor) -> None:
+        self.verdicts = torch.maximum(self.verdicts, found * self.running)
+        self.running = self.running & (found < Verdict.EMPTY)
+        self.positions += self.running
+
+
+class TokenGuard(DecodingGuard):
+    """Sampling and greedy search, where each row is a sequence."""
+
+    def run(self, loop: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        stopping_criteria = _EndFailedRows(kwargs["stopping_criteria"], self)
+        kwargs.update(logits_processor=self._step, stopping_criteria=stopping_criteria)
+        return loop(self.model, *args, **kwargs)
+
+    def _step(self, input_ids: torch.Tensor, logits: torch.Tensor) -> torch.Tensor:
+        if self.config.output_logits:  # The caller wants them as the model made them.
+            logits = logits.clone()
+        found = guard(logits)
+        scores = self._process(input_ids, logits, found)
+        self._record(found)
+        unusable = torch.maximum(found, self.verdicts) >= Verdict.EMPTY
+        scores[:, self.pad_token_id].masked_fill_(unusable, torch.finfo(scores.dtype).max)
+        return scores
+
+
+class _EndFailedRows(StoppingCriteriaList):
+    def __init__(self, criteria: StoppingCriteriaList, token_guard: TokenGuard) -> None:
+        super().__init__(criteria)
+        self.guard = token_guard
+
+    def __call__(self, *args: Any, **kwargs: Any) -> torch.Tensor:
+        # A finished row stays in the batch, and what the model makes of its padding is no fault.
+        self.guard.running = self.guard.running & ~super().__call__(*args, **kwargs)
+        return ~self.guard.running
+
+
+class BeamGuard(DecodingGuard):
+    """Beam search, where each row is a beam and shares its prompt's verdict.
+
+    A dead beam fails its prompt, since it might have been the best. An empty beam only drops
+    out: that is how constraints steer the search.
+    """
+
+    def run(self, loop: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        self.is_real = self.every_row
+        kwargs["logits_processor"] = self._step
+        return loop(_WatchedBeamSearch(self.model, self), *args, **kwargs)
+
+    def judge_model(self, logits: torch.Tensor) -> None:
+        self.found = guard(logits).to(self.verdicts.device)
+
+    def _step(self, input_ids: torch.Tensor, log_probs: torch.Tensor) -> torch.Tensor:
+        scores = self._process(input_ids, log_probs, self.found)
+        beams = self._by_prompt(self.found * self.is_real)
+        usable = self._by_prompt(self.is_real & (self.found < Verdict.EMPTY))
+        worst = beams.masked_fill(beams == Verdict.EMPTY, Verdict.HEALTHY).amax(dim=1)
+        self._record(worst.repeat_interleave(self.config.num_beams))
+        # With no beam left the search is over, and it failed only if nothing had finished.
+        starved = ~usable.any(dim=1).repeat_interleave(self.config.num_beams)
+        self.positions -= (self.running & starved).int()
+        self.running = self.running & ~starved
+        return scores.masked_fill_(self.found[:, None] >= Verdict.EMPTY, _BANNED_SCORE)
+
+    def watch_search(self, can_improve: torch.Tensor, search: dict[str, Any]) -> torch.Tensor:
+        """Note which beams and finished sequences are real. Returns the prompts that go on."""
+        self.is_real = search["running_beam_scores"].flatten() > _LOWEST_REAL_SCORE
+        length = search["cur_len"] - self.prompt_length
+        lowest = _LOWEST_REAL_SCORE / max(1, length**self.config.length_penalty)
+        self.is_answer = search["is_sent_finished"] & (search["beam_scores"] > lowest)
+        if self.config.early_stopping is True:
+            can_improve = can_improve & ~search["is_sent_finished"].all(dim=1, keepdim=True)
+        self.running = (self._by_prompt(self.running) & can_improve).flatten()
+        return self._by_prompt(self.running)[:, :1]
+
+    def conclude(self, sequences: torch.Tensor) -> tuple[list[Verdict], list[int]]:
+        verdicts = self._by_prompt(self.verdicts)
+        verdicts = torch.where(self.is_answer, verdicts, verdicts.clamp(min=Verdict.EMPTY))
+        returned = self.config.num_return_sequences
+        self.verdicts = verdicts[:, :returned].flatten()
+        self.positions = self._by_prompt(self.positions)[:, :returned].flatten()
+        sequences[self.verdicts >= Verdict.EMPTY, self.prompt_length :] = self.pad_token_id
+        return super().conclude(sequences)
+
+    def _by_prompt(self, rows: torch.Tensor) -> torch.Tensor:
+        return rows.view(-1, self.config.num_beams)
+
+
+class _WatchedBeamSearch(wrapt.CallableObjectProxy):
+    """The model, as one beam search sees it. Other threads keep the model itself."""
+
+    def __init__(self, model: Any, beam_guard: BeamGuard) -> None:
+        super().__init__(model)
+        self._self_guard = beam_guard
+
+    def _update_model_kwargs_for_generation(self, outputs: Any, *args: Any, **kwargs: Any) -> Any:
+        # The last stop before a log-softmax spreads one NaN over its whole row.
+        self._self_guard.judge_model(outputs.logits[:, -1])
+        return self.__wrapped__._update_model_kwargs_for_generation(outputs, *args, **kwargs)
+
+    def _check_early_stop_heuristic(self, **search: Any) -> torch.Tensor:
+        can_improve = self.__wrapped__._check_early_stop_heuristic(**search)
+        return self._self_guard.watch_search(can_improve, search)
+
+
+def _pad_token_id(config: Any, vocab_size: int) -> int:
+    for tokens in (config._pad_token_tensor, config._eos_token_tensor):
+        if tokens is not None and 0 <= (token := int(tokens.flatten()[0])) < vocab_size:
+            return token
+    raise ValueError("safe_generate needs a pad_token_id or eos_token_id to end a failed sequence")
