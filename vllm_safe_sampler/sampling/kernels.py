@@ -1,13 +1,36 @@
-"""Picks the kernels for a tensor's device."""
+"""Picks the kernels for a tensor's device: numba's for the CPU, Triton's for any other."""
+
+from functools import cache
+from importlib import import_module
+from types import ModuleType
 
 import torch
 
-from vllm_safe_sampler.sampling.fused_reference import fused_sample
-from vllm_safe_sampler.sampling.reference import guard, recheck
+from vllm_safe_sampler.sampling.rows import RowParams
 
-__all__ = ["fused_sample", "guard", "recheck", "warm_up"]
+
+def guard(logits: torch.Tensor) -> torch.Tensor:
+    """Judge the model's own logits and repair them in place. Returns int32 verdicts."""
+    return _backend(logits.is_cpu).guard(logits)
+
+
+def recheck(logits: torch.Tensor, verdicts: torch.Tensor, masked: torch.Tensor) -> None:
+    """Judge the `masked` rows again after masks and processors, updating both in place."""
+    _backend(logits.is_cpu).recheck(logits, verdicts, masked)
+
+
+def fused_sample(
+    logits: torch.Tensor, params: RowParams, verdicts: torch.Tensor | None = None
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Returns int64 tokens and int32 verdicts. Guards the logits too, unless given `verdicts`."""
+    return _backend(logits.is_cpu).fused_sample(logits, params, verdicts)
 
 
 def warm_up(device: torch.device, dtype: torch.dtype) -> None:
     """Compile or load the kernels for logits of `dtype` and of float32."""
-    guard(torch.zeros(1, 2, dtype=dtype, device=device))
+    _backend(device.type == "cpu").warm_up(device, dtype)
+
+
+@cache
+def _backend(is_cpu: bool) -> ModuleType:
+    return import_module(f"vllm_safe_sampler.sampling.{'cpu' if is_cpu else 'gpu'}")

@@ -1,0 +1,105 @@
+"""The kernels for CPU tensors. Importing this package compiles them, or loads them from disk."""
+
+import ctypes
+import os
+from array import array
+
+import numpy as np
+import torch
+
+from vllm_safe_sampler.sampling.cpu import job, row
+from vllm_safe_sampler.sampling.rows import RowParams
+from vllm_safe_sampler.verdict import max_repairable_nans
+
+__all__ = ["fused_sample", "guard", "recheck", "warm_up"]
+
+_FORMATS = {torch.bfloat16: row.BFLOAT16, torch.float16: row.FLOAT16, torch.float32: row.FLOAT32}
+_NO_SAMPLING = (0,) * 9
+_MIN_LOGITS_FOR_THREADS = 1 << 17
+
+_entry_point = job.compile_entry_point()
+_run_here = _entry_point.ctypes
+
+# We borrow torch's OpenMP threads: a second pool would fight them for the cores while they spin.
+_openmp = ctypes.CDLL(torch._C.__file__)
+_openmp.GOMP_parallel.argtypes = (ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint)
+
+
+def _stop_threads() -> None:
+    """A forked child would wait forever for its parent's threads. They restart on demand."""
+    threads = torch.get_num_threads()
+    _openmp.omp_pause_resource_all(1)
+    _openmp.omp_set_num_threads(threads)
+
+
+os.register_at_fork(before=_stop_threads)
+
+
+def guard(logits: torch.Tensor) -> torch.Tensor:
+    verdicts = torch.from_numpy(np.empty(logits.shape[0], np.int32))
+    _run(logits, verdicts, job.GUARD, 0, *_NO_SAMPLING)
+    return verdicts
+
+
+def recheck(logits: torch.Tensor, verdicts: torch.Tensor, masked: torch.Tensor) -> None:
+    dense_verdicts, masked = verdicts.contiguous(), masked.contiguous()
+    _run(logits, dense_verdicts, job.RECHECK, masked.data_ptr(), *_NO_SAMPLING)
+    if dense_verdicts is not verdicts:
+        verdicts.copy_(dense_verdicts)
+
+
+def fused_sample(
+    logits: torch.Tensor,
+    params: RowParams,
+    verdicts: torch.Tensor | None = None,
+    *,
+    in_place: bool = True,
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """With `in_place` false, an unhealthy row is repaired in a copy."""
+    slots, positions, temperature, seeds, top_k, top_p, min_p = params
+    num_rows = logits.shape[0]
+    tokens = torch.from_numpy(np.empty(num_rows, np.int64))
+    mode = job.GUARDED
+    if verdicts is None:
+        verdicts = torch.from_numpy(np.empty(num_rows, np.int32))
+        mode = job.GUARD if in_place else job.GUARD_COPIES
+    _run(
+        logits,
+        verdicts,
+        mode,
+        0,
+        tokens.data_ptr(),
+        slots.data_ptr(),
+        slots.itemsize,
+        positions.data_ptr(),
+        temperature.data_ptr(),
+        seeds.data_ptr(),
+        0 if top_k is None else top_k.data_ptr(),
+        0 if top_p is None else top_p.data_ptr(),
+        0 if min_p is None else min_p.data_ptr(),
+    )
+    return tokens, verdicts
+
+
+def warm_up(device: torch.device, dtype: torch.dtype) -> None:
+    """Nothing is left to do after the import: one compiled function serves every dtype."""
+
+
+def _run(logits: torch.Tensor, verdicts: torch.Tensor, mode: int, *more_fields: int) -> None:
+    num_rows, vocab_size = logits.shape
+    row_stride, token_stride = logits.stride()
+    dense = logits
+    if token_stride != 1:
+        dense, row_stride = logits.contiguous(), vocab_size
+
+    shape = 0, num_rows, vocab_size, _FORMATS[logits.dtype], row_stride, dense.data_ptr()
+    judging = max_repairable_nans(vocab_size), verdicts.data_ptr(), mode
+    fields = array("q", shape + judging + more_fields)
+    if num_rows > 1 and num_rows * vocab_size >= _MIN_LOGITS_FOR_THREADS:
+        threads = torch.get_num_threads()
+        _openmp.GOMP_parallel(_entry_point.address, fields.buffer_info()[0], threads, 0)
+    else:
+        _run_here(fields.buffer_info()[0])
+
+    if dense is not logits and mode in (job.GUARD, job.RECHECK) and verdicts.any():
+        logits.copy_(dense)

@@ -1,0 +1,105 @@
+"""The compiled entry point: one C function that every thread runs until no row is left."""
+
+import hashlib
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numba import carray, cfunc, types
+
+from vllm_safe_sampler import verdict as verdict_module
+from vllm_safe_sampler.sampling.cpu.draw import draw
+from vllm_safe_sampler.sampling.cpu.judge import HEALTHY, judge
+from vllm_safe_sampler.sampling.cpu.row import Row, item_size, maxima_bytes, scan
+from vllm_safe_sampler.sampling.cpu.simd import (
+    LANES,
+    fetch_and_increment,
+    free,
+    inlined,
+    malloc,
+    pointer,
+)
+
+# What is known of the logits, and what may be done to them.
+GUARD, GUARD_COPIES, RECHECK, GUARDED = range(4)
+
+# Tensors go by address, which costs a tenth of a NumPy view. Address 0 stands for none.
+_FIELDS = """
+    next_row num_rows vocab_size format row_stride logits max_nans verdicts mode masked
+    tokens slots slot_size positions temperature seeds top_k top_p min_p
+"""
+_JOB = np.dtype([(name, np.int64) for name in _FIELDS.split()])
+NUM_FIELDS = len(_FIELDS.split())
+
+
+@inlined
+def _work(address: int, job: Any) -> None:
+    tail = malloc(4 * LANES + maxima_bytes(job.vocab_size))
+    verdicts = pointer(job.verdicts, np.int32)
+    while True:
+        index = fetch_and_increment(address)
+        if index >= job.num_rows:
+            break
+        if job.mode == RECHECK and not pointer(job.masked, np.uint8)[index]:
+            continue
+        start = job.logits + index * job.row_stride * item_size(job.format)
+        row = Row(start, job.vocab_size, job.format, tail, tail + 4 * LANES)
+        top = scan(row)
+        from_model = job.mode <= GUARD_COPIES
+        verdict = HEALTHY if from_model else np.int64(verdicts[index])
+        if job.mode == GUARD_COPIES and not np.isfinite(top):
+            row = _copy(row)
+        if job.mode != GUARDED:
+            verdicts[index], top = judge(row, top, verdict, from_model, job.max_nans)
+        if job.tokens:
+            pointer(job.tokens, np.int64)[index] = _draw(job, index, row, top)
+        if row.start != start:
+            free(row.start)
+    free(tail)
+
+
+@inlined
+def _copy(row: Row) -> Row:
+    size = row.size * item_size(row.format)
+    start = malloc(size)
+    for byte in range(size):
+        pointer(start, np.uint8)[byte] = pointer(row.start, np.uint8)[byte]
+    return Row(start, row.size, row.format, row.tail, row.maxima)
+
+
+@inlined
+def _draw(job: Any, index: int, row: Row, top: np.float32) -> int:
+    wide = job.slot_size == 8
+    slot = pointer(job.slots, np.int64)[index] if wide else pointer(job.slots, np.int32)[index]
+    return draw(
+        row,
+        top,
+        pointer(job.temperature, np.float32)[slot],
+        pointer(job.seeds, np.int64)[slot],
+        pointer(job.positions, np.int64)[index],
+        pointer(job.top_k, np.int32)[slot] if job.top_k else row.size,
+        pointer(job.top_p, np.float32)[slot] if job.top_p else np.float32(1),
+        pointer(job.min_p, np.float32)[slot] if job.min_p else np.float32(0),
+    )
+
+
+def _entry_point(sources: str) -> Callable:
+    def run(job: Any) -> None:
+        # numba's cache watches this file alone, but its key includes the closure.
+        _ = sources
+        fields = carray(job, 1, _JOB)
+        _work(np.int64(fields.ctypes.data), fields[0])
+
+    return run
+
+
+def compile_entry_point() -> Any:
+    """Compiles once for each machine and version of the sources, and loads from disk after that."""
+    files = [*sorted(Path(__file__).parent.glob("*.py")), Path(verdict_module.__file__)]
+    run = _entry_point(hashlib.sha256(b"".join(map(Path.read_bytes, files))).hexdigest())
+    signature = types.void(types.voidptr)
+    try:
+        return cfunc(signature, cache=True, error_model="numpy")(run)
+    except (RuntimeError, OSError):  # No cache directory can be written, or its disk is full.
+        return cfunc(signature, error_model="numpy")(run)

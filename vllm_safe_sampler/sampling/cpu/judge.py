@@ -1,0 +1,66 @@
+"""The guard's verdict and repair for one row. `sampling.reference` is the specification."""
+
+from typing import Any
+
+import numpy as np
+
+from vllm_safe_sampler.sampling.cpu.row import (
+    FLOAT32,
+    INFINITY,
+    INFINITY_BITS,
+    Row,
+    item_size,
+    first_block,
+    next_block,
+    scan,
+)
+from vllm_safe_sampler.sampling.cpu.simd import LANES, inlined, native, pointer
+from vllm_safe_sampler.verdict import Verdict
+
+HEALTHY, DAMAGED = int(Verdict.HEALTHY), int(Verdict.DAMAGED)
+EMPTY, DEAD = int(Verdict.EMPTY), int(Verdict.DEAD)
+
+
+@native
+def judge(
+    row: Row, top: np.float32, verdict: int, from_model: bool, max_nans: int
+) -> tuple[int, np.float32]:
+    """Worsens the `verdict` of a scanned row and repairs it. Also returns its new maximum."""
+    if top == INFINITY:
+        if row.format == FLOAT32:
+            nans, infinities = _ban_nans(row, np.int32, 31, max_nans)
+        else:
+            nans, infinities = _ban_nans(row, np.int16, 15, max_nans)
+        if nans > max_nans or (from_model and infinities):
+            verdict = DEAD
+        elif nans:
+            verdict = max(verdict, DAMAGED)
+            top = scan(row)
+    if top == -INFINITY:
+        only_masks = not from_model and (verdict == HEALTHY or verdict == EMPTY)
+        verdict = EMPTY if only_masks else DEAD
+    if verdict >= EMPTY:
+        for byte in range(row.size * item_size(row.format)):
+            pointer(row.start, np.uint8)[byte] = 0
+        top = scan(row)
+    return verdict, top
+
+
+@inlined
+def _ban_nans(row: Row, integer: Any, sign_bit: int, max_nans: int) -> tuple[int, int]:
+    """Turns NaN into -inf. Returns how many NaNs and +inf it met before it knew enough."""
+    bits = pointer(row.start, integer)
+    magnitude = (1 << sign_bit) - 1
+    infinity = INFINITY_BITS[row.format]
+    nans = infinities = 0
+    block = first_block(row, INFINITY)
+    while block >= 0:
+        for token in range(block * LANES, min((block + 1) * LANES, row.size)):
+            infinities += bits[token] == infinity
+            if bits[token] & magnitude > infinity:
+                bits[token] = infinity | ~magnitude
+                nans += 1
+        if nans > max_nans:
+            break
+        block = next_block(row, block, INFINITY)
+    return nans, infinities
