@@ -127,11 +127,15 @@ def load_logits(row_ptr, id_stride, ids, mask):
 def ban_nans(row_ptr, id_stride, ids, mask):
     """Replace NaN by -inf in memory. Returns the logits after that, and how many it replaced."""
     logits = load_logits(row_ptr, id_stride, ids, mask)
-    is_nan = logits != logits
-    num_nans = tl.sum(is_nan.to(tl.int32))
-    if num_nans > 0:
-        tl.store(row_ptr + ids.to(tl.int64) * id_stride, -INF, is_nan)
-    return tl.where(is_nan, -INF, logits), num_nans
+    total = tl.sum(logits)
+    num_nans = 0
+    if total != total:
+        is_nan = logits != logits
+        num_nans = tl.sum(is_nan.to(tl.int32))
+        logits = tl.where(is_nan, -INF, logits)
+        # Whole vectors: a store for each NaN alone would take twice the registers.
+        tl.store(row_ptr + ids.to(tl.int64) * id_stride, logits, mask)
+    return logits, num_nans
 
 
 @triton.jit

@@ -1,0 +1,118 @@
+"""From logits to token and verdict in two launches: summarize the rows, then choose from each."""
+
+import torch
+import triton
+import triton.language as tl
+
+from vllm_safe_sampler.sampling.gpu.draw import draw
+from vllm_safe_sampler.sampling.gpu.judge import (
+    DEAD,
+    INF,
+    WARPS,
+    load_logits,
+    model_verdict,
+    zero_row,
+)
+from vllm_safe_sampler.sampling.gpu.summary import (
+    GROUP,
+    HEADER_SIZE,
+    NANS,
+    NUM_FIELDS,
+    TEMPERATURE,
+    TILE,
+    TOPS,
+    field,
+    load_field,
+    row_summary,
+    summarize_kernel,
+)
+from vllm_safe_sampler.sampling.rows import RowParams
+from vllm_safe_sampler.verdict import max_repairable_nans
+
+MAX_VOCAB_SIZE = 2**20  # One program holds a row's summary in its registers.
+
+
+def fused_sample(
+    logits: torch.Tensor, params: RowParams, verdicts: torch.Tensor | None = None
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Returns int64 tokens and int32 verdicts, as `fused_reference.fused_sample` does.
+
+    A row found dead gets token 0.
+    """
+    num_rows, vocab_size = logits.shape
+    if not 0 < vocab_size <= MAX_VOCAB_SIZE:
+        raise ValueError(f"Rows must have 1 to {MAX_VOCAB_SIZE:,} logits, not {vocab_size:,}.")
+    num_tiles = -(-vocab_size // (TILE.value * GROUP.value))
+    padded_groups = TILE.value << (num_tiles - 1).bit_length()
+    summaries = logits.new_empty(
+        (num_rows, HEADER_SIZE.value + NUM_FIELDS.value * padded_groups), dtype=torch.float32
+    )
+    tokens = logits.new_empty(num_rows, dtype=torch.int64)
+    judging = verdicts is None
+    if verdicts is None:
+        verdicts = logits.new_empty(num_rows, dtype=torch.int32)
+
+    shared = (logits, *logits.stride(), vocab_size, summaries)
+    with torch.cuda.device_of(logits):
+        summarize_kernel[(num_rows, num_tiles)](
+            *shared,
+            params.slots,
+            params.positions,
+            params.temperature,
+            params.seeds,
+            # Unread tensors of the same type stand in for None, so one compilation serves all.
+            verdicts if params.top_k is None else params.top_k,
+            summaries if params.top_p is None else params.top_p,
+            summaries if params.min_p is None else params.min_p,
+            params.top_k is not None,
+            params.top_p is not None,
+            params.min_p is not None,
+            padded_groups,
+            num_warps=8,
+        )
+        _choose_kernel[(num_rows,)](
+            *shared,
+            tokens,
+            verdicts,
+            judging,
+            max_repairable_nans(vocab_size),
+            padded_groups,
+            num_warps=WARPS,
+        )
+    return tokens, verdicts
+
+
+@triton.jit(do_not_specialize=["verdicts_ptr"])
+def _choose_kernel(
+    logits_ptr,
+    row_stride,
+    id_stride,
+    vocab_size,
+    summaries_ptr,
+    tokens_ptr,
+    verdicts_ptr,
+    judging,
+    max_nans,
+    GROUPS: tl.constexpr,
+):
+    row = tl.program_id(0).to(tl.int64)
+    row_ptr = logits_ptr + row * row_stride
+    summary_ptr = row_summary(summaries_ptr, row, GROUPS)
+    temperature = tl.load(summary_ptr + TEMPERATURE)
+    groups, tiles = tl.arange(0, GROUPS), tl.arange(0, GROUPS // TILE)
+    tops = load_field(summary_ptr, TOPS, groups, vocab_size, -INF, GROUPS)
+    nans = tl.load(field(summary_ptr, NANS, GROUPS) + tiles, tiles * TILE * GROUP < vocab_size, 0)
+    top = tl.max(tops)
+    verdict = model_verdict(tl.sum(nans), max_nans, top)
+    tl.store(verdicts_ptr + row, verdict, judging)
+
+    token = tl.cast(0, tl.int32)
+    if judging & (verdict == DEAD):
+        zero_row(row_ptr, id_stride, vocab_size)
+    elif (temperature > 0) & (tl.abs(top / temperature) < INF):
+        token = draw(row_ptr, id_stride, vocab_size, summary_ptr, temperature, top, GROUPS)
+    else:  # Greedy, or an infinite maximum, which no noise can move.
+        ids = tl.argmax(tops, 0) * GROUP + tl.arange(0, GROUP)
+        logits = load_logits(row_ptr, id_stride, ids, ids < vocab_size)
+        token = tl.min(tl.where(logits == top, ids, vocab_size - 1))
+    tl.store(tokens_ptr + row, token)

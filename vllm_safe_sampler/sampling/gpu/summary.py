@@ -1,0 +1,128 @@
+"""The first launch of fused sampling: the one read of the logits, by many programs a row.
+
+It bans NaNs and sums up each group of neighbouring tokens, so that the second launch can tell
+which few groups are worth reading again.
+"""
+
+import triton
+import triton.language as tl
+
+from vllm_safe_sampler.sampling.gpu.judge import INF, ban_nans
+from vllm_safe_sampler.sampling.gpu.noise import noise_stream, to_uniform, token_hash
+
+GROUP = tl.constexpr(64)  # Tokens in a group.
+TILE = tl.constexpr(128)  # Groups in a program.
+LOWEST = tl.constexpr(-3.4028234663852886e38)  # Below it there is only -inf.
+
+# A row's summary is float32. It starts with the row's parameters, whose tables vLLM keeps in
+# host memory, far from the second launch.
+TEMPERATURE = tl.constexpr(0)
+TOP_K = tl.constexpr(1)
+TOP_P = tl.constexpr(2)
+MIN_P = tl.constexpr(3)
+STREAM = tl.constexpr(4)
+HEADER_SIZE = tl.constexpr(32)
+# Then come these fields, with room in each for one entry a group.
+TOPS = tl.constexpr(0)  # The largest logit.
+LUCK = tl.constexpr(1)  # No token's uniform is lower. Only for rows that are not greedy.
+MASS = tl.constexpr(2)  # The weights, relative to the group's top. Only for top-p without top-k.
+NANS = tl.constexpr(3)  # One entry a tile: the NaNs found.
+LISTED = tl.constexpr(4)  # Scratch for the second launch.
+NUM_FIELDS = tl.constexpr(5)
+
+# A top-k up to this leaves so few groups in the running that hashing the others is a waste.
+SMALL_TOP_K = tl.constexpr(128)
+
+
+# A filter that comes into use, or a slice of a table, must not start a compilation while serving.
+@triton.jit(
+    do_not_specialize=[
+        "slots_ptr",
+        "positions_ptr",
+        "temperature_ptr",
+        "seeds_ptr",
+        "top_k_ptr",
+        "top_p_ptr",
+        "min_p_ptr",
+    ]
+)
+def summarize_kernel(
+    logits_ptr,
+    row_stride,
+    id_stride,
+    vocab_size,
+    summaries_ptr,
+    slots_ptr,
+    positions_ptr,
+    temperature_ptr,
+    seeds_ptr,
+    top_k_ptr,
+    top_p_ptr,
+    min_p_ptr,
+    has_top_k,
+    has_top_p,
+    has_min_p,
+    GROUPS: tl.constexpr,
+):
+    row, tile = tl.program_id(0).to(tl.int64), tl.program_id(1)
+    slot = tl.load(slots_ptr + row)
+    temperature = tl.load(temperature_ptr + slot)
+    top_k = tl.minimum(tl.load(top_k_ptr + slot, has_top_k, other=vocab_size), vocab_size)
+    top_p = tl.load(top_p_ptr + slot, has_top_p, other=1.0)
+    seed, position = tl.load(seeds_ptr + slot), tl.load(positions_ptr + row)
+
+    groups = tile * TILE + tl.arange(0, TILE)
+    ids = group_ids(groups)
+    logits, num_nans = ban_nans(logits_ptr + row * row_stride, id_stride, ids, ids < vocab_size)
+    tops = tl.max(logits, 1)
+    summary_ptr = row_summary(summaries_ptr, row, GROUPS)
+    tl.store(field(summary_ptr, NANS, GROUPS) + tile, num_nans)
+    tl.store(field(summary_ptr, TOPS, GROUPS) + groups, tops)
+
+    stream = noise_stream(seed, position)
+    if temperature > 0:
+        lowest_hashes = tl.zeros([TILE], tl.uint32)
+        if top_k > SMALL_TOP_K:
+            # Besides tightening the bound, this gives the hashes the layout of the logits.
+            hashes = tl.where(logits > -INF, token_hash(stream, ids), 0xFFFFFFFF)
+            lowest_hashes = tl.min(hashes, 1)
+        tl.store(field(summary_ptr, LUCK, GROUPS) + groups, to_uniform(lowest_hashes))
+        if (top_p < 1) & (top_k == vocab_size):
+            masses = tl.sum(weight(logits, tops[:, None], temperature), 1)
+            tl.store(field(summary_ptr, MASS, GROUPS) + groups, masses)
+
+    if tile == 0:
+        tl.store(summary_ptr + TEMPERATURE, temperature)
+        tl.store(summary_ptr + TOP_K, top_k)
+        tl.store(summary_ptr + TOP_P, top_p)
+        tl.store(summary_ptr + MIN_P, tl.load(min_p_ptr + slot, has_min_p, other=0.0))
+        tl.store(summary_ptr + STREAM, stream.to(tl.float32, bitcast=True))
+
+
+@triton.jit
+def row_summary(summaries_ptr, row, GROUPS: tl.constexpr):
+    return summaries_ptr + row * (HEADER_SIZE + NUM_FIELDS * GROUPS)
+
+
+@triton.jit
+def field(summary_ptr, FIELD: tl.constexpr, GROUPS: tl.constexpr):
+    return summary_ptr + (HEADER_SIZE + FIELD * GROUPS)
+
+
+@triton.jit
+def load_field(summary_ptr, FIELD: tl.constexpr, groups, vocab_size, other, GROUPS: tl.constexpr):
+    written = groups < tl.cdiv(vocab_size, TILE * GROUP) * TILE
+    return tl.load(field(summary_ptr, FIELD, GROUPS) + groups, written, other)
+
+
+@triton.jit
+def group_ids(groups):
+    return groups[:, None] * GROUP + tl.arange(0, GROUP)[None, :]
+
+
+@triton.jit
+def weight(logits, top, temperature):
+    """Probability relative to that of `top`."""
+    # The clamps keep -inf minus -inf, and a fused multiply-add of huge logits, from giving NaN.
+    gap = logits / temperature - tl.maximum(top / temperature, LOWEST)
+    return tl.exp(tl.minimum(gap, 0.0))
