@@ -1,6 +1,6 @@
 """The Triton kernels. They launch on the logits' device and current stream, and never wait."""
 
 from vllm_safe_sampler.sampling.gpu.fused import fused_sample
-from vllm_safe_sampler.sampling.gpu.judge import guard, recheck
+from vllm_safe_sampler.sampling.gpu.judge import guard, recheck, warm_up
 
-__all__ = ["fused_sample", "guard", "recheck"]
+__all__ = ["fused_sample", "guard", "recheck", "warm_up"]
