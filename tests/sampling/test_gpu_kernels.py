@@ -2,6 +2,8 @@
 
 import pytest
 import torch
+import triton
+import triton.language as tl
 
 from tests.sampling.backends import (
     faulty_logits,
@@ -17,6 +19,7 @@ from tests.sampling.test_guard import check_guard
 from vllm_safe_sampler.sampling import fused_reference, gpu
 from vllm_safe_sampler.sampling.gpu import draw
 from vllm_safe_sampler.sampling.gpu.fused import MAX_VOCAB_SIZE
+from vllm_safe_sampler.sampling.gpu.noise import gumbel, gumbel_bound
 from vllm_safe_sampler.sampling.gpu.summary import GROUP, TILE
 from vllm_safe_sampler.verdict import Verdict
 
@@ -109,6 +112,24 @@ def test_the_second_launch_skips_most_of_a_row(backend, monkeypatch, settings):
     logits = 3 * torch.randn(1, 65_536)
     check(backend, logits, row_params(1, temperature=0.8, **settings))
     assert 0 < sum(groups_read) * GROUP.value < logits.numel() / 5
+
+
+@triton.jit
+def noise_kernel(hashes_ptr, noise_ptr, bounds_ptr, SIZE: tl.constexpr):
+    places = tl.arange(0, SIZE)
+    hashes = tl.load(hashes_ptr + places).to(tl.uint32)
+    tl.store(noise_ptr + places, gumbel(hashes))
+    tl.store(bounds_ptr + places, gumbel_bound(hashes))
+
+
+def test_the_cheap_bound_holds_for_every_size_of_hash_and_is_tight_for_winners(backend):
+    steps = torch.arange(2048, dtype=torch.float64) / 64  # Includes each power of two.
+    hashes = torch.cat([steps.exp2().long(), steps.exp2().long() - 1]).to(backend.device)
+    hashes[-1] = 2**32 - 1
+    noise, bounds = torch.empty(2, len(hashes), device=backend.device)
+    noise_kernel[(1,)](hashes, noise, bounds, len(hashes))
+    assert (bounds - noise).min() > -5e-5  # Half of the search's margin.
+    assert (bounds - noise)[(noise > 4) & (hashes > 100)].max() < 0.1
 
 
 def test_rounding_changes_under_1_in_100_000_of_stock_tokens(backend):

@@ -14,12 +14,12 @@ import triton
 import triton.language as tl
 
 from vllm_safe_sampler.sampling.gpu.judge import INF, load_logits
-from vllm_safe_sampler.sampling.gpu.noise import gumbel, gumbel_bound, to_uniform, token_hash
+from vllm_safe_sampler.sampling.gpu.noise import gumbel, token_hash
 from vllm_safe_sampler.sampling.gpu.summary import (
+    BOUNDS,
     GROUP,
     LISTED,
     LOWEST,
-    LUCK,
     MASS,
     MIN_P,
     STREAM,
@@ -32,7 +32,8 @@ from vllm_safe_sampler.sampling.gpu.summary import (
     weight,
 )
 
-LANES = tl.constexpr(64)  # Groups read at a time.
+LANES = tl.constexpr(32)  # Groups scored at a time.
+BATCH = tl.constexpr(64)  # Groups tallied at a time.
 
 
 class Row(NamedTuple):
@@ -85,8 +86,7 @@ def _gumbel_winner(row, stream, edge, edge_id, GROUPS: tl.constexpr):
     groups = depths * LANES + lanes[None, :]  # Likely tokens are often neighbours: deal them out.
     tops = _group_tops(row, groups, GROUPS)
     contending = _is_ahead(tops, groups * GROUP, edge, edge_id)
-    luck = load_field(row.summary_ptr, LUCK, groups, row.vocab_size, 1.0, GROUPS)
-    bounds = tops / row.temperature + gumbel_bound(luck)
+    bounds = load_field(row.summary_ptr, BOUNDS, groups, row.vocab_size, -INF, GROUPS)
     margin = 1e-4 + 1e-6 * tl.abs(bounds)  # Well over the rounding of a bound and of a score.
     bounds = tl.where(contending & (bounds > -INF), bounds + margin, -INF)
 
@@ -94,7 +94,7 @@ def _gumbel_winner(row, stream, edge, edge_id, GROUPS: tl.constexpr):
     while tl.max(bounds) > -INF:
         lane_bounds, picks = tl.max(bounds, 0, return_indices=True)
         ids, logits = _read_groups(row, picks * LANES + lanes, lane_bounds > -INF)
-        scores = logits / row.temperature + gumbel(to_uniform(token_hash(stream, ids)))
+        scores = logits / row.temperature + gumbel(token_hash(stream, ids))
         scores = tl.where(_is_ahead(logits, ids, edge, edge_id), scores, -INF)
         score = tl.max(scores)
         token = tl.min(tl.where(scores == score, ids, row.vocab_size))
@@ -165,12 +165,12 @@ def _list_groups(row, edge, edge_id, GROUPS: tl.constexpr):
 @triton.jit
 def _tally(row, num_listed, edge, edge_id, GROUPS: tl.constexpr):
     """The number and mass of listed tokens ahead of the edge, and the logit on each side of it."""
-    counts = tl.zeros([LANES, GROUP], tl.int32)
-    masses = tl.zeros([LANES, GROUP], tl.float32)
-    last_in = tl.full([LANES, GROUP], INF, tl.float32)
-    first_out = tl.full([LANES, GROUP], -INF, tl.float32)
-    for start in range(0, num_listed, LANES):
-        places = start + tl.arange(0, LANES)
+    counts = tl.zeros([BATCH, GROUP], tl.int32)
+    masses = tl.zeros([BATCH, GROUP], tl.float32)
+    last_in = tl.full([BATCH, GROUP], INF, tl.float32)
+    first_out = tl.full([BATCH, GROUP], -INF, tl.float32)
+    for start in range(0, num_listed, BATCH):
+        places = start + tl.arange(0, BATCH)
         listed = places < num_listed
         groups = tl.load(field(row.summary_ptr, LISTED, GROUPS) + places, listed, other=0.0)
         ids, logits = _read_groups(row, groups.to(tl.int32), listed)

@@ -52,6 +52,7 @@ def fused_sample(
     if verdicts is None:
         verdicts = logits.new_empty(num_rows, dtype=torch.int32)
 
+    # vLLM rounds logit / temperature before it adds to it. A fused multiply-add would not.
     shared = (logits, *logits.stride(), vocab_size, summaries)
     with torch.cuda.device_of(logits):
         summarize_kernel[(num_rows, num_tiles)](
@@ -69,6 +70,7 @@ def fused_sample(
             params.min_p is not None,
             padded_groups,
             num_warps=8,
+            enable_fp_fusion=False,
         )
         _choose_kernel[(num_rows,)](
             *shared,
@@ -78,6 +80,7 @@ def fused_sample(
             max_repairable_nans(vocab_size),
             padded_groups,
             num_warps=WARPS,
+            enable_fp_fusion=False,
         )
     return tokens, verdicts
 

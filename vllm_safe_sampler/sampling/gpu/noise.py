@@ -1,10 +1,9 @@
-"""vLLM's Gumbel noise, in steps that can be taken apart: stream, hash, uniform, noise.
-
-The noise falls as the hash rises, so the lowest hash of a group bounds the group's noise.
-"""
+"""vLLM's Gumbel noise, a function of a token's hash, and a cheap bound on it."""
 
 import triton
 import triton.language as tl
+
+LN_2 = tl.constexpr(0.6931471805599453)
 
 
 @triton.jit
@@ -23,15 +22,10 @@ def token_hash(stream, ids):
 
 
 @triton.jit
-def to_uniform(hashed):
-    """(hash + 0.5) / 2**32, rounded once: each half converts exactly."""
-    high, low = (hashed >> 16).to(tl.float32), (hashed & 0xFFFF).to(tl.float32)
-    return high * 2.0**-16 + (low + 0.5) * 2.0**-32
-
-
-@triton.jit
-def gumbel(uniform):
+def gumbel(hashed):
     """-log(-log(1 - u)), with eight terms of a series where 1 - u would lose the winning tail."""
+    high, low = (hashed >> 16).to(tl.float32), (hashed & 0xFFFF).to(tl.float32)
+    uniform = high * 2.0**-16 + (low + 0.5) * 2.0**-32  # (hash + 0.5) / 2**32, rounded once.
     series = tl.zeros_like(uniform)
     for power in tl.static_range(8, 0, -1):
         series = uniform * (1.0 / power + series)
@@ -40,9 +34,14 @@ def gumbel(uniform):
 
 
 @triton.jit
-def gumbel_bound(uniform):
-    """At least the noise of this uniform or any larger one, since -log(1 - u) >= u."""
-    return -tl.log(uniform)
+def gumbel_bound(hashed):
+    """At least `gumbel`, up to rounding, and close to it in the winning tail. No logarithm.
+
+    The noise is at most -log(u). A float's bits, read as an integer, are 2**23 * (127 + log2 x)
+    at powers of two and a little less between them.
+    """
+    bits = hashed.to(tl.float32).to(tl.int32, bitcast=True)
+    return tl.fma(bits.to(tl.float32), -LN_2 * 2.0**-23, LN_2 * (127 + 32))
 
 
 @triton.jit

@@ -7,8 +7,8 @@ which few groups are worth reading again.
 import triton
 import triton.language as tl
 
-from vllm_safe_sampler.sampling.gpu.judge import INF, ban_nans
-from vllm_safe_sampler.sampling.gpu.noise import noise_stream, to_uniform, token_hash
+from vllm_safe_sampler.sampling.gpu.judge import ban_nans
+from vllm_safe_sampler.sampling.gpu.noise import gumbel_bound, noise_stream, token_hash
 
 GROUP = tl.constexpr(64)  # Tokens in a group.
 TILE = tl.constexpr(128)  # Groups in a program.
@@ -24,14 +24,11 @@ STREAM = tl.constexpr(4)
 HEADER_SIZE = tl.constexpr(32)
 # Then come these fields, with room in each for one entry a group.
 TOPS = tl.constexpr(0)  # The largest logit.
-LUCK = tl.constexpr(1)  # No token's uniform is lower. Only for rows that are not greedy.
+BOUNDS = tl.constexpr(1)  # No score, logit / temperature + noise, is higher. Not for greedy rows.
 MASS = tl.constexpr(2)  # The weights, relative to the group's top. Only for top-p without top-k.
 NANS = tl.constexpr(3)  # One entry a tile: the NaNs found.
 LISTED = tl.constexpr(4)  # Scratch for the second launch.
 NUM_FIELDS = tl.constexpr(5)
-
-# A top-k up to this leaves so few groups in the running that hashing the others is a waste.
-SMALL_TOP_K = tl.constexpr(128)
 
 
 # A filter that comes into use, or a slice of a table, must not start a compilation while serving.
@@ -81,12 +78,8 @@ def summarize_kernel(
 
     stream = noise_stream(seed, position)
     if temperature > 0:
-        lowest_hashes = tl.zeros([TILE], tl.uint32)
-        if top_k > SMALL_TOP_K:
-            # Besides tightening the bound, this gives the hashes the layout of the logits.
-            hashes = tl.where(logits > -INF, token_hash(stream, ids), 0xFFFFFFFF)
-            lowest_hashes = tl.min(hashes, 1)
-        tl.store(field(summary_ptr, LUCK, GROUPS) + groups, to_uniform(lowest_hashes))
+        bounds = tl.max(logits / temperature + gumbel_bound(token_hash(stream, ids)), 1)
+        tl.store(field(summary_ptr, BOUNDS, GROUPS) + groups, bounds)
         if (top_p < 1) & (top_k == vocab_size):
             masses = tl.sum(weight(logits, tops[:, None], temperature), 1)
             tl.store(field(summary_ptr, MASS, GROUPS) + groups, masses)
@@ -123,6 +116,4 @@ def group_ids(groups):
 @triton.jit
 def weight(logits, top, temperature):
     """Probability relative to that of `top`."""
-    # The clamps keep -inf minus -inf, and a fused multiply-add of huge logits, from giving NaN.
-    gap = logits / temperature - tl.maximum(top / temperature, LOWEST)
-    return tl.exp(tl.minimum(gap, 0.0))
+    return tl.exp(logits / temperature - tl.maximum(top / temperature, LOWEST))  # Never inf - inf.
