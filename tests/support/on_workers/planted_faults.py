@@ -1,0 +1,90 @@
+"""Plants faults in running workers. It is alone in its folder, which Ray nodes get on their path."""
+
+import json
+import random
+
+import torch
+from vllm.model_executor.layers.attention import Attention
+from vllm.v1.worker.gpu.sample.logits_processor.interface import LogitsProcessor
+
+
+class Faults:
+    """A worker extension. Arguments come as JSON, since the HTTP route passes only strings."""
+
+    def plant(self, description):
+        options = json.loads(description)
+        vars(self).setdefault("undo_faults", [])
+        self.struck = vars(self).get("struck", [])
+        if options.pop("rank", self.rank) == self.rank:
+            getattr(self, f"plant_{options.pop('kind')}")(**options)
+
+    def cure(self):
+        """Removes every fault, and returns the ids of the requests that each one-off has hit."""
+        while vars(self).get("undo_faults"):
+            self.undo_faults.pop()()
+        return vars(self).pop("struck", [])
+
+    def plant_head(self, rows, value="nan", draft=False):
+        """Sets rows of this rank's share of `lm_head`: a list of them, or "all"."""
+        runner = self.model_runner
+        weight = (runner.get_draft_model() if draft else runner.get_model()).lm_head.weight.data
+        saved = weight.clone()
+        weight[slice(None) if rows == "all" else rows] = float(value)
+        self.undo_faults.append(lambda: weight.copy_(saved))
+
+    def plant_attention(self, steps=(), every=None, seed=0):
+        """Writes NaN into one token's values: in the given steps from now, or in 1 of `every`."""
+        layers = self.model_runner.compilation_config.static_forward_context.values()
+        layer = next(it for it in layers if isinstance(it, Attention))
+        runner, rng, step = self.model_runner, random.Random(seed), -1
+        prepare_inputs, batch = runner.prepare_inputs, None
+
+        def remember_batch(*args, **kwargs):
+            nonlocal batch
+            batch = prepare_inputs(*args, **kwargs)
+            return batch
+
+        def forward(query, key, value, *args, **kwargs):
+            nonlocal step, batch
+            if batch is not None:  # Not a dummy run.
+                step += 1
+                if step in steps or (every and rng.randrange(every) == 0):
+                    request = rng.randrange(batch.num_reqs)
+                    value[batch.query_start_loc_np[request]] = torch.nan
+                    self.struck.append(batch.req_ids[request])
+                batch = None
+            return type(layer).forward(layer, query, key, value, *args, **kwargs)
+
+        runner.prepare_inputs, layer.forward = remember_batch, forward
+        self.undo_faults += [lambda: delattr(runner, "prepare_inputs")]
+        self.undo_faults += [lambda: delattr(layer, "forward")]
+
+    def plant_logit(self, step, token, value="nan"):
+        """Sets one logit of every row, in one step from now."""
+        model, calls = self.model_runner.get_model(), iter(range(10**9))
+
+        def compute_logits(*args, **kwargs):
+            logits = type(model).compute_logits(model, *args, **kwargs)
+            if next(calls) == step:
+                logits[:, token] = float(value)
+            return logits
+
+        model.compute_logits = compute_logits
+        self.undo_faults.append(lambda: delattr(model, "compute_logits"))
+
+
+class SetLogits(LogitsProcessor):
+    """A custom processor: `extra_args={"fill": "inf", "start": 5, "stop": 6}`."""
+
+    def __init__(self, vllm_config, req_states):
+        self.orders = {}
+
+    def add_request(self, req_idx, sampling_params):
+        self.orders[req_idx] = sampling_params.extra_args or {}
+        return "fill" in self.orders[req_idx]
+
+    def apply(self, logits, ctx):
+        for row, slot in enumerate(ctx.expanded_idx_mapping.tolist()):
+            if "fill" in (order := self.orders.get(slot, {})):
+                logits[row, order["start"] : order["stop"]] = float(order["fill"])
+        return logits

@@ -1,0 +1,39 @@
+"""Keeps NaN in the caches from outliving the request that wrote it."""
+
+from collections.abc import Callable
+from itertools import chain
+from typing import Any
+
+from vllm_safe_sampler.engine.startup import generates
+
+
+def zero_new_blocks(stock: Callable[..., Any], config: Any, *args: Any, **kwargs: Any) -> Any:
+    """Have vLLM zero each block as it allocates it, as it does for hybrid models.
+
+    Kernels may read a block's unused slots and weight them by 0, which NaN survives. Zeroing
+    only after a verdict would miss requests that were cancelled before they got one.
+    """
+    for_scheduler, for_workers = stock(config, *args, **kwargs)
+    if generates(config):
+        for kv_cache_config in for_scheduler, *for_workers:
+            kv_cache_config.needs_kv_cache_zeroing = True
+    return for_scheduler, for_workers
+
+
+def suspect_blocks(manager: Any, request: Any) -> set[int]:
+    """The blocks that a request holds, and those that it left in the prefix cache if preempted."""
+    held = chain.from_iterable(manager.get_block_ids(request.request_id))
+    if not manager.enable_caching:
+        return set(held)
+    cached, *_ = manager.coordinator.find_longest_cache_hit(
+        request.block_hashes, request.num_tokens, request.num_tokens
+    )
+    return {*held, *(block.block_id for block in chain.from_iterable(cached))}
+
+
+def evict_encoder_outputs(manager: Any, request: Any) -> None:
+    """A NaN in an image's embedding would fail the retry, and every request with that image."""
+    for feature in request.mm_features:
+        # Encoder-decoder models cache nothing, and an entry in use is its user's to evict.
+        if feature.identifier in getattr(manager, "freeable", ()):
+            manager._evict(feature.identifier, report=True)

@@ -1,0 +1,1 @@
+"""Runs beside the caller: admission, replies, metrics and health."""

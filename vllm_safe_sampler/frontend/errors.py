@@ -1,0 +1,69 @@
+"""Our two errors as exceptions, and on the routes where vLLM would lose them."""
+
+from collections.abc import AsyncIterator, Callable
+from http import HTTPStatus
+from typing import Any
+
+from vllm.exceptions import GenerationError, VLLMValidationError
+
+from vllm_safe_sampler.messages import INVALID_LOGITS, NO_ALLOWED_TOKEN
+
+
+class FaultError(GenerationError):
+    """vLLM's routes expect a `GenerationError`, and log no traceback for one."""
+
+    name: str
+
+
+class InvalidLogitsError(FaultError):
+    name = INVALID_LOGITS
+
+
+class NoAllowedTokenError(VLLMValidationError, FaultError):
+    name = NO_ALLOWED_TOKEN
+
+    def __init__(self, message: str) -> None:
+        super().__init__(message)
+        self.status_code = HTTPStatus.BAD_REQUEST
+
+
+_BY_NAME = {error.name: error for error in (InvalidLogitsError, NoAllowedTokenError)}
+
+
+def to_exception(stock: Callable[..., Exception], error: Any) -> Exception:
+    return _BY_NAME[error.code](error.message) if error.code in _BY_NAME else stock(error)
+
+
+async def responses_stream(
+    stock: Callable[..., Any], *args: Any, **kwargs: Any
+) -> AsyncIterator[Any]:
+    """Ends the stream with an error event. Stock builds one that its own schema rejects."""
+    from openai.types.responses import ResponseErrorEvent
+
+    number = 0
+    try:
+        async for event in stock(*args, **kwargs):
+            number = event.sequence_number + 1
+            yield event
+    except Exception as error:
+        fault = error if isinstance(error, FaultError) else error.__context__
+        if not isinstance(fault, FaultError):
+            raise
+        yield ResponseErrorEvent(
+            type="error", code=fault.name, message=str(fault), param=None, sequence_number=number
+        )
+
+
+async def responses_background(
+    stock: Callable[..., Any], serving: Any, request: Any, *args: Any, **kwargs: Any
+) -> None:
+    """Fails the stored response. Stock would leave it queued for ever."""
+    from openai.types.responses import ResponseError
+
+    try:
+        await stock(serving, request, *args, **kwargs)
+    except FaultError as fault:
+        async with serving.response_store_lock:
+            response = serving.response_store[request.request_id]
+            response.status = "failed"
+            response.error = ResponseError(code="server_error", message=str(fault))

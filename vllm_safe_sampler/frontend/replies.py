@@ -1,0 +1,90 @@
+"""Adds our mark to replies and our header to errors, on every HTTP route at once."""
+
+import json
+from collections.abc import Callable
+from typing import Any
+
+from starlette.datastructures import MutableHeaders
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from vllm_safe_sampler.frontend.outputs import Reply, current_reply
+from vllm_safe_sampler.messages import INVALID_LOGITS, NO_ALLOWED_TOKEN
+
+_EVENT_DATA = b"data: "
+
+
+def add_middleware(stock: Callable[..., None], app: Any) -> None:
+    """Hooks a step before vLLM adds its own, so that ours sees bodies before any compression."""
+    stock(app)
+    app.add_middleware(ReplyMiddleware)
+
+
+class ReplyMiddleware:
+    def __init__(self, app: ASGIApp) -> None:
+        self.app = app
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            return await self.app(scope, receive, send)
+        reply = Reply()
+        token = current_reply.set(reply)
+        try:
+            await self.app(scope, receive, _Sender(scope, reply, send))
+        finally:
+            current_reply.reset(token)
+
+
+class _Sender:
+    def __init__(self, scope: Scope, reply: Reply, send: Send) -> None:
+        self.scope, self.reply, self.send = scope, reply, send
+        self.held_start: Message | None = None
+
+    async def __call__(self, message: Message) -> None:
+        if message["type"] == "http.response.start":
+            is_json = "json" in MutableHeaders(scope=message).get("content-type", "")
+            if is_json and (self.reply.marked or message["status"] >= 400):
+                self.held_start = message  # Its headers depend on the body.
+                return
+        elif start := self.held_start:
+            self.held_start = None
+            self._finish(start, message)
+            await self.send(start)
+        elif self.reply.marked and message.get("body"):
+            message["body"] = b"\n".join(map(self._marked_event, message["body"].split(b"\n")))
+        await self.send(message)
+
+    def _finish(self, start: Message, message: Message) -> None:
+        headers, body = MutableHeaders(scope=start), message["body"]
+        if start["status"] < 400:
+            message["body"] = _marked(body, self.reply)
+            headers["content-length"] = str(len(message["body"]))
+        elif f'"{NO_ALLOWED_TOKEN}: '.encode() in body or (
+            f'"{INVALID_LOGITS}: '.encode() in body and not self._replica_is_broken()
+        ):
+            headers["x-should-retry"] = "false"
+
+    def _marked_event(self, line: bytes) -> bytes:
+        if not line.startswith(_EVENT_DATA + b"{"):
+            return line
+        return _EVENT_DATA + _marked(line.removeprefix(_EVENT_DATA), self.reply)
+
+    def _replica_is_broken(self) -> bool:
+        return bool(self.scope["app"].state.engine_client.safe_sampler_canary.failing)
+
+
+def _marked(document: bytes, reply: Reply) -> bytes:
+    """Mark each choice, or the whole reply on a route that has none."""
+    body = json.loads(document)
+    # Ids end in their prompt's number, so this is the order of the choices.
+    requests = sorted(reply.marks, key=lambda key: (len(key[0]), key))
+    marks = [reply.marks[key] for key in requests]
+    total = {name: sum(it[name] for it in marks if it) for name in ("repaired_steps", "retries")}
+    if "choices" in body:
+        beams = any("-beam-" in request_id for request_id, _ in requests)  # They share steps.
+        by_index = dict(enumerate(marks))
+        for choice in body["choices"]:
+            if mark := total if beams else by_index.get(choice["index"], total):
+                choice["safe_sampler"] = mark
+    elif "error" not in body or body["error"] is None:
+        body.get("response", body)["safe_sampler"] = total
+    return json.dumps(body, separators=(",", ":")).encode()

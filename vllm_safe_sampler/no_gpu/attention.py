@@ -1,0 +1,59 @@
+"""Causal paged attention in torch, in place of Triton kernels that are slow when interpreted."""
+
+from typing import Any
+
+import torch
+from vllm.v1.attention.backends import triton_attn
+from vllm.v1.attention.ops.triton_unified_attention import unified_attention
+
+_KERNEL_ONLY = ("sinks", "output_scale", "mm_prefix_range", "rswa_prefix_lens")
+
+
+def install(keep_kernel: bool) -> None:
+    triton_attn.triton_reshape_and_cache_flash = _store
+    triton_attn.unified_attention = unified_attention if keep_kernel else _attend
+
+
+def _store(
+    key: torch.Tensor,
+    value: torch.Tensor,
+    key_cache: torch.Tensor,
+    value_cache: torch.Tensor,
+    slot_mapping: torch.Tensor,
+    *quantization: Any,
+) -> None:
+    if key_cache.dtype != key.dtype:
+        raise ValueError("--no-gpu does not support --kv-cache-dtype")
+    (tokens,) = torch.where(slot_mapping >= 0)
+    slots, block_size = slot_mapping[tokens], key_cache.shape[1]
+    for cache, new in (key_cache, key), (value_cache, value):
+        cache[slots // block_size, slots % block_size] = new[tokens]
+
+
+def _attend(**call: Any) -> None:
+    plain = call["causal"] is True and call["chunk_lookback"] < 0 and not call["use_alibi_sqrt"]
+    if not plain or any(call[option] is not None for option in _KERNEL_ONLY):
+        unified_attention(**call)
+        return
+    queries, block_size = call["q"], call["k"].shape[1]
+    group_size = queries.shape[1] // call["k"].shape[2]
+    bounds = call["cu_seqlens_q"].tolist()
+    for request, length in enumerate(call["seqused_k"].tolist()):
+        rows, positions = slice(bounds[request], bounds[request + 1]), torch.arange(length)
+        slots = call["block_table"][request, positions // block_size], positions % block_size
+        keys, values = (call[x][slots].float().repeat_interleave(group_size, 1) for x in "kv")
+        scores = torch.einsum("qhd,khd->hqk", queries[rows].float(), keys) * call["softmax_scale"]
+        distance = positions[length - scores.shape[1] :, None] - positions
+        weights = _biased(scores, distance, call).softmax(dim=-1)
+        call["out"][rows] = torch.einsum("hqk,khd->qhd", weights, values)
+
+
+def _biased(scores: torch.Tensor, distance: torch.Tensor, call: dict[str, Any]) -> torch.Tensor:
+    if cap := call["softcap"]:
+        scores = cap * torch.tanh(scores / cap)
+    if (slopes := call["alibi_slopes"]) is not None:
+        scores = scores - slopes[:, None, None] * distance
+    hidden = distance < 0
+    if (window := call["window_size"][0]) >= 0:
+        hidden |= distance > window
+    return scores.masked_fill(hidden, -torch.inf)

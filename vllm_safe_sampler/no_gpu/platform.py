@@ -1,0 +1,49 @@
+"""vLLM's CPU platform, without the compiled ops that the CUDA wheel lacks."""
+
+from typing import Any
+
+import torch
+import triton.backends
+from vllm.platforms.cpu import CpuPlatform
+
+# vLLM disables Triton unless it sees one active driver, though the interpreter uses none.
+triton.backends.backends["nvidia"].driver.is_active = staticmethod(lambda: True)
+
+
+class NoGpuPlatform(CpuPlatform):
+    ray_device_key = "GPU"  # Only a number to Ray: `ray start --num-gpus 2` works anywhere.
+
+    @classmethod
+    def import_kernels(cls) -> None:
+        torch.ops._C.init_cpu_memory_env = lambda numa_nodes: None
+
+    @classmethod
+    def device_control_id_to_physical_device_id(cls, device_id: str) -> int:
+        return int(device_id)
+
+    @classmethod
+    def check_and_update_config(cls, vllm_config: Any) -> None:
+        """Schedule and execute as on a GPU: those are the paths that people come here to try."""
+        async_scheduling = vllm_config.scheduler_config.async_scheduling
+        executor = vllm_config.parallel_config.distributed_executor_backend
+        super().check_and_update_config(vllm_config)
+        vllm_config.scheduler_config.async_scheduling = async_scheduling
+        vllm_config.parallel_config.distributed_executor_backend = executor
+        vllm_config.compilation_config.custom_ops = ["none"]
+        vllm_config.kernel_config.enable_jit_warmup = False  # The interpreter compiles nothing.
+
+    @classmethod
+    def register_triton_kernel_overrides(cls) -> None:
+        from vllm.v1.sample.ops import topk_topp_sampler
+
+        topk_topp_sampler.apply_top_k_top_p_cpu = topk_topp_sampler.apply_top_k_top_p_pytorch
+
+    @classmethod
+    def get_attn_backend_cls(cls, selected_backend: Any, *args: Any, **kwargs: Any) -> str:
+        """Plain torch, or with `--attention-backend TRITON_ATTN` the real, far slower kernel."""
+        from vllm.v1.attention.backends.registry import AttentionBackendEnum
+
+        from vllm_safe_sampler.no_gpu import attention
+
+        attention.install(keep_kernel=selected_backend is AttentionBackendEnum.TRITON_ATTN)
+        return AttentionBackendEnum.TRITON_ATTN.get_path()

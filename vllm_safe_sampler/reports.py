@@ -1,0 +1,73 @@
+"""What travels one way: a `StepReport` from worker to engine, a `Tally` on to the frontend."""
+
+from dataclasses import dataclass, field, fields
+from typing import Any, Self
+
+from vllm_safe_sampler.verdict import Verdict
+
+FAULTS = ("damaged", "dead", "empty")
+OUTCOMES = ("healed", "inherited", "repaired", "failed")
+
+
+@dataclass
+class StepReport:
+    """One request's rows in one step. Sent only if some row is not healthy."""
+
+    # One for each sampled token. Rejected drafts and unfinished prefills sample none.
+    tokens: list[Verdict] = field(default_factory=list)
+    # By prompt position, for rows that gave a prompt logprob.
+    prompt: dict[int, Verdict] = field(default_factory=dict)
+    during_weight_update: bool = False
+
+
+def _bits(width: int) -> Any:
+    return field(default=0, metadata={"bits": width})
+
+
+@dataclass
+class Tally:
+    """One request's running totals, packed into the one integer that vLLM lets us send."""
+
+    # FAULTS. One that returns right after its retry is still the same fault.
+    damaged: int = _bits(3)
+    dead: int = _bits(3)
+    empty: int = _bits(1)
+    # Retries, by their OUTCOMES.
+    healed: int = _bits(3)
+    inherited: int = _bits(3)  # Healed, and the NaN may have been another request's.
+    repaired: int = _bits(1)
+    failed: int = _bits(1)
+    repaired_steps: int = _bits(28)
+    # For the canary, on a request that failed.
+    engine_rank: int = _bits(16)
+    during_weight_update: int = _bits(1)
+
+    @property
+    def retries(self) -> int:
+        return sum(getattr(self, outcome) for outcome in OUTCOMES)
+
+    def add(self, name: str, amount: int = 1) -> None:
+        setattr(self, name, getattr(self, name) + amount)
+
+    def pack(self) -> int:
+        packed = 0
+        for name, width in reversed(_WIDTHS):
+            packed = packed << width | min(getattr(self, name), (1 << width) - 1)
+        return packed
+
+    @classmethod
+    def unpack(cls, packed: int) -> Self:
+        values = []
+        for _, width in _WIDTHS:
+            packed, value = divmod(packed, 1 << width)
+            values.append(value)
+        return cls(*values)
+
+    def mark(self) -> dict[str, int] | None:
+        """What the client is told."""
+        if self.repaired_steps or self.retries:
+            return {"repaired_steps": self.repaired_steps, "retries": self.retries}
+        return None
+
+
+_WIDTHS = [(it.name, it.metadata["bits"]) for it in fields(Tally)]

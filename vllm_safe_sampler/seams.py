@@ -1,0 +1,45 @@
+"""Attaching to vLLM's objects, and refusing to start where that is not possible."""
+
+import functools
+import logging
+from typing import Any, TypeVar
+
+# Under vLLM's logger, so that its handlers and its level apply.
+logger = logging.getLogger("vllm.safe_sampler")
+
+T = TypeVar("T")
+
+
+class UnprotectedError(RuntimeError):
+    """Stops a start-up that would serve without the safe sampler."""
+
+    def __init__(self, cause: str) -> None:
+        super().__init__(cause)
+
+    def __str__(self) -> str:
+        return (
+            f"vllm-safe-sampler cannot protect this engine: {self.args[0]}. "
+            "To run without it, set SAFE_SAMPLER_POLICY=off."
+        )
+
+
+def adopt(instance: Any, subclass: type[T], needs: tuple[str, ...] = ()) -> T:
+    """Turn an object that vLLM built into a `subclass`, on top of whatever class it has.
+
+    Each method marked `@override`, and each attribute in `needs`, must still be there:
+    an override that nothing calls would pass every fault in silence.
+    """
+    if not isinstance(instance, subclass):
+        overrides = [name for name, it in vars(subclass).items() if hasattr(it, "__override__")]
+        for name in (*overrides, *needs):
+            if not hasattr(instance, name):
+                raise UnprotectedError(f"this vLLM has no {type(instance).__name__}.{name}")
+        instance.__class__ = _combined(subclass, type(instance))
+    return instance
+
+
+@functools.cache
+def _combined(subclass: type, base: type) -> type:
+    if issubclass(subclass, base):
+        return subclass
+    return type(f"Safe{base.__name__}", (subclass, base), {})

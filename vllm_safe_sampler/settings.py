@@ -1,0 +1,63 @@
+"""The settings. They live in the environment, so that child processes inherit them."""
+
+import os
+from enum import StrEnum
+
+PREFIX = "SAFE_SAMPLER_"
+POLICY = f"{PREFIX}POLICY"
+NO_GPU = f"{PREFIX}NO_GPU"
+FUSED_GPU = f"{PREFIX}FUSED_GPU"
+
+_YES, _NO = ("1", "true", "yes", "on"), ("0", "false", "no", "off", "")
+
+
+class Policy(StrEnum):
+    REPAIR = "repair"
+    STRICT = "strict"
+    OFF = "off"
+
+
+def policy() -> Policy:
+    return parse_policy(os.environ.get(POLICY, ""))
+
+
+def parse_policy(text: str) -> Policy:
+    try:
+        return Policy(text.strip().lower() or Policy.REPAIR)
+    except ValueError:
+        choices = ", ".join(Policy)
+        raise ValueError(f"{POLICY} must be one of {choices}; got {text!r}") from None
+
+
+def is_on() -> bool:
+    """Never raises: vLLM swallows errors from a plugin's import and would start unprotected."""
+    return _read(POLICY) != Policy.OFF
+
+
+def no_gpu() -> bool:
+    return _switch(NO_GPU)
+
+
+def wants_no_gpu() -> bool:
+    """As `no_gpu`, for callers whose errors vLLM would swallow."""
+    return _read(NO_GPU) in _YES
+
+
+def fused_on_gpu() -> bool:
+    return _switch(FUSED_GPU)
+
+
+def current() -> dict[str, str]:
+    """Every setting as another node must have it, defaults spelled out to beat that node's own."""
+    return {POLICY: policy().value, NO_GPU: str(int(no_gpu())), FUSED_GPU: str(int(fused_on_gpu()))}
+
+
+def _switch(name: str) -> bool:
+    value = _read(name)
+    if value not in _YES + _NO:
+        raise ValueError(f"{name} must be 1 or 0; got {os.environ[name]!r}")
+    return value in _YES
+
+
+def _read(name: str) -> str:
+    return os.environ.get(name, "").strip().lower()

@@ -1,0 +1,1 @@
+"""Runs on every rank: judges the logits and reports to the engine."""

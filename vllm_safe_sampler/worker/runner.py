@@ -1,0 +1,72 @@
+"""Puts the safe sampler into one rank's model runner, when the engine asks."""
+
+import functools
+from typing import Any
+
+import torch
+from typing_extensions import override
+from vllm.v1.watermarking.gpu_sampler import GPUWatermarkSampler
+from vllm.v1.worker.gpu.async_utils import AsyncOutput
+from vllm.v1.worker.gpu.model_runner import GPUModelRunner
+from vllm.v1.worker.gpu.sample.sampler import Sampler
+from vllm.v1.worker.gpu.spec_decode.rejection_sampler import RejectionSampler
+from vllm.v1.worker.gpu.structured_outputs import StructuredOutputsWorker
+
+from vllm_safe_sampler.reports import StepReport
+from vllm_safe_sampler.seams import UnprotectedError, adopt
+from vllm_safe_sampler.worker.output import ReportingOutput
+from vllm_safe_sampler.worker.prompt_logprobs import SafePromptLogprobsWorker
+from vllm_safe_sampler.worker.sampler import SafeSampler
+from vllm_safe_sampler.worker.speculation import MAX_SHARDED_ROWS, SafeRejectionSampler
+
+_GUARDABLE = (Sampler, GPUWatermarkSampler, RejectionSampler, type(None))
+
+
+class SafeModelRunner(GPUModelRunner):
+    worker: Any
+    masked_token_ids: torch.Tensor | None
+
+    def protect_sampling(self) -> None:
+        if self.sampler is None:  # An early pipeline stage.
+            return
+        for stock in self.sampler, self.rejection_sampler:
+            if type(stock) not in _GUARDABLE:
+                raise UnprotectedError(f"the model samples with its own {type(stock).__name__}")
+        sampler = adopt(self.sampler, SafeSampler)
+        # The runner would apply this mask before the sampler has seen the logits.
+        sampler.set_up(self.masked_token_ids, bool(self.model_config.logits_processors))
+        self.masked_token_ids = None
+        adopt(self.structured_outputs_worker, _JudgeBeforeGrammar).sampler = sampler
+        prompt_logprobs = adopt(self.prompt_logprobs_worker, SafePromptLogprobsWorker)
+        prompt_logprobs.guard = lambda logits: sampler.kernels.guard(logits)
+        prompt_logprobs.pending = []
+        if self.rejection_sampler is not None:
+            sharded = self.batch_sharder is not None
+            if sharded and self.decode_query_len > MAX_SHARDED_ROWS:
+                raise UnprotectedError(
+                    f"batch-sharded sampling has room for {MAX_SHARDED_ROWS - 1} speculative tokens"
+                )
+            adopt(self.rejection_sampler, SafeRejectionSampler).batch_sharded = sharded
+
+    @override
+    def sample_tokens(self, grammar_output: Any) -> Any:
+        result = super().sample_tokens(grammar_output)
+        output = getattr(result, "output", result)  # KV checksums wrap it.
+        if isinstance(output, AsyncOutput):
+            output.__class__ = ReportingOutput
+            output.new_report = _UPDATING if self.worker._weight_update_active else StepReport
+            prompt_logprobs = self.prompt_logprobs_worker
+            output.prompt_verdicts, prompt_logprobs.pending = prompt_logprobs.pending, []
+        return result
+
+
+_UPDATING = functools.partial(StepReport, during_weight_update=True)
+
+
+class _JudgeBeforeGrammar(StructuredOutputsWorker):
+    sampler: SafeSampler
+
+    @override
+    def apply_grammar_bitmask(self, logits: torch.Tensor, *args: Any) -> None:
+        self.sampler.judge(logits)  # The mask could hide a dead shard.
+        super().apply_grammar_bitmask(logits, *args)
