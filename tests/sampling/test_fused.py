@@ -60,10 +60,10 @@ def test_large_vocabularies_match_the_reference(backend, vocab):
         {"top_k": 2999, "top_p": 0.5},
         {"top_p": 0.999},
         {"top_p": 0.01},
-        {"top_p": 1e-30},
+        {"top_p": 1e-50},
         {"min_p": 1},
         {"min_p": 0.05, "top_k": 20, "top_p": 0.8, "temperature": 1.5},
-        {"temperature": 1e-30, "top_p": 0.9},
+        {"temperature": 1e-37, "top_p": 0.9},
         {"temperature": 1e30, "top_k": 50, "top_p": 0.9},
     ],
     ids=str,
@@ -103,6 +103,13 @@ def test_guarded_logits_keep_their_verdicts_and_the_lowest_forced_token_wins(bac
 def test_a_temperature_that_overflows_the_logits_picks_the_best_allowed_token(backend):
     logits = torch.tensor([[-torch.inf, -3e38, -2e38], [1.0, 2e38, 3e38]])
     assert check(backend, logits, row_params(2, temperature=0.5, top_p=0.9)).tolist() == [2, 2]
+
+
+def test_a_nucleus_that_ends_exactly_on_a_tied_token_stops_there(backend):
+    logits = torch.full((backend.size(300, 12), 100), -torch.inf)
+    logits[:, 50:60] = 1.5
+    tokens = check(backend, logits, row_params(len(logits), temperature=0.7, top_p=0.2))
+    assert set(tokens.tolist()) == {50, 51}
 
 
 def test_rows_may_share_a_slot_of_either_width(backend):

@@ -44,9 +44,12 @@ def apply_filters(scaled: torch.Tensor, params: RowParams) -> torch.Tensor:
         ranked.masked_fill_(ranks >= params.top_k[params.slots, None], -torch.inf)
     if params.top_p is not None:
         top_p = params.top_p[params.slots, None]
-        probs = ranked.softmax(dim=-1, dtype=torch.float64)
-        mass_ahead = probs.cumsum(dim=-1) - probs
-        ranked.masked_fill_((mass_ahead >= top_p) & (top_p < 1), -torch.inf)
+        weights = (ranked - ranked[:, :1]).double().exp()
+        # In float32, as in vLLM, where 0.8 of ten equal tokens is eight and not a hair more.
+        nucleus = top_p * weights.sum(dim=-1, keepdim=True).float()
+        outside = weights.cumsum(dim=-1) - weights >= nucleus
+        outside[:, 0] = False
+        ranked.masked_fill_(outside & (top_p < 1), -torch.inf)
     return scaled.scatter(-1, ids, ranked)
 
 
@@ -68,9 +71,13 @@ def gumbel_noise(seeds: torch.Tensor, positions: torch.Tensor, vocab_size: int) 
     return -torch.where(uniform < 0.25, series, direct).log()
 
 
+def murmur_key(word: torch.Tensor) -> torch.Tensor:
+    """What a word contributes to MurmurHash3's state. It does not depend on that state."""
+    return _rotate(_rotate(word * 0xCC9E2D51 & _UINT32, 15) * 0x1B873593 & _UINT32, 13)
+
+
 def _absorb(state: torch.Tensor, word: torch.Tensor) -> torch.Tensor:
-    word = _rotate(word * 0xCC9E2D51 & _UINT32, 15) * 0x1B873593 & _UINT32
-    return (_rotate(state ^ word, 13) * 5 + 0xE6546B64) & _UINT32
+    return ((_rotate(state, 13) ^ murmur_key(word)) * 5 + 0xE6546B64) & _UINT32
 
 
 def _rotate(word: torch.Tensor, bits: int) -> torch.Tensor:

@@ -11,26 +11,27 @@ from vllm_safe_sampler.sampling.rows import RowParams
 
 def guard(logits: torch.Tensor) -> torch.Tensor:
     """Judge the model's own logits and repair them in place. Returns int32 verdicts."""
-    return _backend(logits.is_cpu).guard(logits)
+    return backend(logits.is_cpu).guard(logits)
 
 
 def recheck(logits: torch.Tensor, verdicts: torch.Tensor, masked: torch.Tensor) -> None:
     """Judge the `masked` rows again after masks and processors, updating both in place."""
-    _backend(logits.is_cpu).recheck(logits, verdicts, masked)
+    backend(logits.is_cpu).recheck(logits, verdicts, masked)
 
 
 def fused_sample(
     logits: torch.Tensor, params: RowParams, verdicts: torch.Tensor | None = None
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """Returns int64 tokens and int32 verdicts. Guards the logits too, unless given `verdicts`."""
-    return _backend(logits.is_cpu).fused_sample(logits, params, verdicts)
+    return backend(logits.is_cpu).fused_sample(logits, params, verdicts)
 
 
 def warm_up(device: torch.device, dtype: torch.dtype) -> None:
     """Compile or load the kernels for logits of `dtype` and of float32."""
-    _backend(device.type == "cpu").warm_up(device, dtype)
+    backend(device.type == "cpu").warm_up(device, dtype)
 
 
 @cache
-def _backend(is_cpu: bool) -> ModuleType:
+def backend(is_cpu: bool) -> ModuleType:
+    """Imported on first use, so that neither numba nor Triton is loaded in vain."""
     return import_module(f"vllm_safe_sampler.sampling.{'cpu' if is_cpu else 'gpu'}")

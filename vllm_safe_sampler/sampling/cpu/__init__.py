@@ -2,22 +2,26 @@
 
 import ctypes
 import os
+import struct
 from array import array
+from functools import cache
 
 import numpy as np
 import torch
 
-from vllm_safe_sampler.sampling.cpu import job, row
+from vllm_safe_sampler.sampling.cpu import job, row, simd
+from vllm_safe_sampler.sampling.fused_reference import murmur_key
 from vllm_safe_sampler.sampling.rows import RowParams
 from vllm_safe_sampler.verdict import max_repairable_nans
 
 __all__ = ["fused_sample", "guard", "recheck", "warm_up"]
 
 _FORMATS = {torch.bfloat16: row.BFLOAT16, torch.float16: row.FLOAT16, torch.float32: row.FLOAT32}
-_NO_SAMPLING = (0,) * 9
+_NO_SAMPLING = (0,) * 10
 _MIN_LOGITS_FOR_THREADS = 1 << 17
 
 _entry_point = job.compile_entry_point()
+_pack = struct.Struct(f"{job.NUM_FIELDS}q").pack
 _run_here = _entry_point.ctypes
 
 # We borrow torch's OpenMP threads: a second pool would fight them for the cores while they spin.
@@ -57,7 +61,7 @@ def fused_sample(
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """With `in_place` false, an unhealthy row is repaired in a copy."""
     slots, positions, temperature, seeds, top_k, top_p, min_p = params
-    num_rows = logits.shape[0]
+    num_rows, vocab_size = logits.shape
     tokens = torch.from_numpy(np.empty(num_rows, np.int64))
     mode = job.GUARDED
     if verdicts is None:
@@ -69,6 +73,7 @@ def fused_sample(
         mode,
         0,
         tokens.data_ptr(),
+        _token_keys(vocab_size.bit_length()).data_ptr(),
         slots.data_ptr(),
         slots.itemsize,
         positions.data_ptr(),
@@ -85,6 +90,12 @@ def warm_up(device: torch.device, dtype: torch.dtype) -> None:
     """Nothing is left to do after the import: one compiled function serves every dtype."""
 
 
+@cache
+def _token_keys(id_bits: int) -> torch.Tensor:
+    """Sized by powers of two, so that whole blocks fit and few tables are ever kept."""
+    return murmur_key(torch.arange(max(1 << id_bits, simd.LANES), device="cpu")).int()
+
+
 def _run(logits: torch.Tensor, verdicts: torch.Tensor, mode: int, *more_fields: int) -> None:
     num_rows, vocab_size = logits.shape
     row_stride, token_stride = logits.stride()
@@ -92,9 +103,9 @@ def _run(logits: torch.Tensor, verdicts: torch.Tensor, mode: int, *more_fields: 
     if token_stride != 1:
         dense, row_stride = logits.contiguous(), vocab_size
 
-    shape = 0, num_rows, vocab_size, _FORMATS[logits.dtype], row_stride, dense.data_ptr()
-    judging = max_repairable_nans(vocab_size), verdicts.data_ptr(), mode
-    fields = array("q", shape + judging + more_fields)
+    format, max_nans = _FORMATS[logits.dtype], max_repairable_nans(vocab_size)
+    shape = num_rows, vocab_size, format, row_stride, dense.data_ptr()
+    fields = array("q", _pack(0, *shape, max_nans, verdicts.data_ptr(), mode, *more_fields))
     if num_rows > 1 and num_rows * vocab_size >= _MIN_LOGITS_FOR_THREADS:
         threads = torch.get_num_threads()
         _openmp.GOMP_parallel(_entry_point.address, fields.buffer_info()[0], threads, 0)

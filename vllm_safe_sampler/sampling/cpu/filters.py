@@ -24,7 +24,6 @@ from vllm_safe_sampler.sampling.cpu.simd import (
     free,
     greatest,
     inlined,
-    lane_ids,
     least,
     lowest_bit,
     malloc,
@@ -48,9 +47,8 @@ class Cut(NamedTuple):
 
 
 @inlined
-def kept_by(cut: Cut, logits: Any, block: int) -> Any:
-    ties_end = min(max(cut.last - block * LANES, -1), LANES)
-    return (logits > cut.logit) | ((logits == cut.logit) & (lane_ids(np.int32) <= ties_end))
+def keeps(cut: Cut, logit: np.float32, token: int) -> bool:
+    return logit > cut.logit or (logit == cut.logit and token <= cut.last)
 
 
 @native
@@ -68,18 +66,24 @@ def min_p_floor(top: np.float32, temperature: np.float32, min_p: np.float32) -> 
 
 @native
 def top_k_cut(row: Row, top: np.float32, k: int) -> Cut:
+    """Brackets the k-th largest logit, then looks for it among the few in the bracket."""
     blocks = num_blocks(row.size)
-    if 2 * k > blocks:
-        logit, ties = _kth_largest(row, top, k)
-    else:
+    if k < blocks:
         # The k-th largest block maximum is a floor, and fewer than k blocks rise above it.
-        logit, _ = _kth_largest(_padded_list(row.maxima, blocks), top, k)
-        above = malloc(4 * LANES * k)
-        count = _gather_above(row, logit, above)
-        ties = k - count
-        if count >= k:
-            logit, ties = _kth_largest(_padded_list(above, count), top, k)
-        free(above)
+        low, _, _ = _bracket(_padded_list(row.maxima, blocks), top, k, np.int64(0))
+        high, num_above, capacity = top, 0, k * LANES
+    else:
+        capacity = 2 * blocks
+        low, high, num_above = _bracket(row, top, k, capacity)
+
+    logit, ties = low, k - num_above
+    if low < high:
+        inside = malloc(4 * (capacity + LANES))
+        count = _gather(row, low, high, inside)
+        if count >= ties:
+            logit, _, count = _bracket(_padded_list(inside, count), high, ties, np.int64(0))
+        ties -= count
+        free(inside)
 
     block = first_block(row, logit)
     while block >= 0:
@@ -90,7 +94,7 @@ def top_k_cut(row: Row, top: np.float32, k: int) -> Cut:
             return Cut(logit, block * LANES + lowest_bit(tied))
         ties -= count_bits(tied)
         block = next_block(row, block, logit)
-    return Cut(logit, row.size)
+    return Cut(logit, row.size - 1)
 
 
 @inlined
@@ -100,68 +104,86 @@ def _padded_list(address: int, size: int) -> Row:
 
 
 @inlined
-def _gather_above(row: Row, floor: np.float32, address: int) -> int:
-    gathered, reach = pointer(address, np.float32), np.nextafter(floor, INFINITY)
-    count = 0
-    block = first_block(row, reach)
+def _gather(row: Row, low: np.float32, high: np.float32, address: int) -> int:
+    """Lists the logits in (low, high] and returns their number."""
+    gathered, count = pointer(address, np.float32), 0
+    floor = np.nextafter(low, INFINITY)
+    block = first_block(row, floor)
     while block >= 0:
         logits = read_block(row, block)
-        above = bitmask(logits > floor)
-        while above:
-            gathered[count] = logits[lowest_bit(above)]
-            above &= above - 1
+        inside = bitmask(where(logits <= high, logits, -INFINITY) > low)
+        while inside:
+            gathered[count] = logits[lowest_bit(inside)]
+            inside &= inside - 1
             count += 1
-        block = next_block(row, block, reach)
+        block = next_block(row, block, floor)
     for lane in range(LANES):
         gathered[count + lane] = -INFINITY
     return count
 
 
 @native
-def _kth_largest(row: Row, top: np.float32, k: int) -> tuple[np.float32, int]:
-    """The value, or the lowest finite one, and how many tokens with that value are in the top k.
+def _bracket(row: Row, top: np.float32, k: int, capacity: int) -> tuple[Any, Any, int]:
+    """Bounds on the k-th largest logit, and how many lie above them. LOWEST if too few are finite.
 
-    A bisection whose bounds snap to values in the row, so that ties make it shorter.
+    Bisects until the bounds meet or hold at most `capacity` logits. They snap to values in the
+    row, so that ties make it shorter.
     """
-    low, high, num_above = LOWEST, top, 0
-    pivot = LOWEST
-    while True:
+    pivot, low, high = LOWEST, LOWEST, top
+    num_from_low, num_above = row.size, 0
+    while low < high and num_from_low - num_above > capacity:
         count, least_reaching, greatest_short = 0, INFINITY, -INFINITY
         for block in range(num_blocks(row.size)):
             logits = read_block(row, block)
-            reaching = logits >= pivot
-            count += count_bits(bitmask(reaching))
-            least_reaching = min(least_reaching, least(where(reaching, logits, INFINITY)))
-            greatest_short = max(greatest_short, greatest(where(logits < pivot, logits, -INFINITY)))
-        if count == k or (count < k and pivot == LOWEST):
-            return (least_reaching if count == k else LOWEST), k
-        if count > k:
-            low = least_reaching
+            short = logits < pivot
+            count += LANES - count_bits(bitmask(short))
+            least_reaching = min(least_reaching, least(where(logits >= pivot, logits, INFINITY)))
+            greatest_short = max(greatest_short, greatest(where(short, logits, -INFINITY)))
+        if count >= k:
+            low, num_from_low = least_reaching, count
         else:
-            high, num_above = greatest_short, count
-        if low >= high:
-            return low, k - num_above
+            high, num_above = max(greatest_short, low), count
         pivot = np.float32((np.float64(low) + high) / 2)
         if pivot <= low:
             pivot = high
+    return low, high, num_above
 
 
 @native
 def weigh(
     row: Row, top: np.float32, temperature: np.float32, kept: Cut, ahead: Cut, reach: np.float32
 ) -> tuple[float, float]:
-    """The softmax weight within each cut, over the blocks that reach `reach`. `top` weighs 1."""
+    """The softmax weight within each cut, where `top` weighs 1.
+
+    Blocks that fall short of `reach` are left out.
+    """
     scaled_top = top / temperature
     reach = max(reach, kept.logit, np.float32(top - _WEIGHTLESS * temperature))
-    kept_weight = ahead_weight = 0.0
+    # Comparing with one float for each block leaves out only the ties in the block of `last`.
+    kept_weight = _last_ties(row, kept) * np.exp(np.float64(kept.logit / temperature - scaled_top))
+    ahead_weight = _last_ties(row, ahead) * np.exp(
+        np.float64(ahead.logit / temperature - scaled_top)
+    )
+    above_kept = np.nextafter(kept.logit, INFINITY)
+    above_ahead = np.nextafter(ahead.logit, INFINITY)
     block = first_block(row, reach)
     while block >= 0:
+        kept_floor = kept.logit if block < kept.last // LANES else above_kept
+        ahead_floor = ahead.logit if block < ahead.last // LANES else above_ahead
         logits = read_block(row, block)
         weights = _exp(logits / temperature - scaled_top)
-        kept_weight += total(where(kept_by(kept, logits, block), weights, 0.0))
-        ahead_weight += total(where(kept_by(ahead, logits, block), weights, 0.0))
+        kept_weight += total(where(logits >= kept_floor, weights, 0.0))
+        ahead_weight += total(where(logits >= ahead_floor, weights, 0.0))
         block = next_block(row, block, reach)
     return kept_weight, ahead_weight
+
+
+@native
+def _last_ties(row: Row, cut: Cut) -> int:
+    if cut.last < 0:
+        return 0
+    tied = bitmask(read_block(row, cut.last // LANES) == cut.logit)
+    return count_bits(tied << (LANES - 1 - cut.last % LANES))
 
 
 @inlined

@@ -11,6 +11,7 @@ from numba import carray, cfunc, types
 from vllm_safe_sampler import verdict as verdict_module
 from vllm_safe_sampler.sampling.cpu.draw import draw
 from vllm_safe_sampler.sampling.cpu.judge import HEALTHY, judge
+from vllm_safe_sampler.sampling.cpu.noise import open_stream
 from vllm_safe_sampler.sampling.cpu.row import Row, item_size, maxima_bytes, scan
 from vllm_safe_sampler.sampling.cpu.simd import (
     LANES,
@@ -27,7 +28,7 @@ GUARD, GUARD_COPIES, RECHECK, GUARDED = range(4)
 # Tensors go by address, which costs a tenth of a NumPy view. Address 0 stands for none.
 _FIELDS = """
     next_row num_rows vocab_size format row_stride logits max_nans verdicts mode masked
-    tokens slots slot_size positions temperature seeds top_k top_p min_p
+    tokens token_keys slots slot_size positions temperature seeds top_k top_p min_p
 """
 _JOB = np.dtype([(name, np.int64) for name in _FIELDS.split()])
 NUM_FIELDS = len(_FIELDS.split())
@@ -72,12 +73,12 @@ def _copy(row: Row) -> Row:
 def _draw(job: Any, index: int, row: Row, top: np.float32) -> int:
     wide = job.slot_size == 8
     slot = pointer(job.slots, np.int64)[index] if wide else pointer(job.slots, np.int32)[index]
+    seed, position = pointer(job.seeds, np.int64)[slot], pointer(job.positions, np.int64)[index]
     return draw(
         row,
         top,
         pointer(job.temperature, np.float32)[slot],
-        pointer(job.seeds, np.int64)[slot],
-        pointer(job.positions, np.int64)[index],
+        open_stream(seed, position, job.token_keys),
         pointer(job.top_k, np.int32)[slot] if job.top_k else row.size,
         pointer(job.top_p, np.float32)[slot] if job.top_p else np.float32(1),
         pointer(job.min_p, np.float32)[slot] if job.min_p else np.float32(0),

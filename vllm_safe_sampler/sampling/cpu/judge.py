@@ -9,12 +9,21 @@ from vllm_safe_sampler.sampling.cpu.row import (
     INFINITY,
     INFINITY_BITS,
     Row,
+    block_address,
     item_size,
-    first_block,
-    next_block,
+    num_blocks,
     scan,
 )
-from vllm_safe_sampler.sampling.cpu.simd import LANES, inlined, native, pointer
+from vllm_safe_sampler.sampling.cpu.simd import (
+    LANES,
+    bitmask,
+    count_bits,
+    inlined,
+    load,
+    lowest_bit,
+    native,
+    pointer,
+)
 from vllm_safe_sampler.verdict import Verdict
 
 HEALTHY, DAMAGED = int(Verdict.HEALTHY), int(Verdict.DAMAGED)
@@ -37,7 +46,7 @@ def judge(
             verdict = max(verdict, DAMAGED)
             top = scan(row)
     if top == -INFINITY:
-        only_masks = not from_model and (verdict == HEALTHY or verdict == EMPTY)
+        only_masks = not from_model and verdict in (HEALTHY, EMPTY)
         verdict = EMPTY if only_masks else DEAD
     if verdict >= EMPTY:
         for byte in range(row.size * item_size(row.format)):
@@ -48,19 +57,15 @@ def judge(
 
 @inlined
 def _ban_nans(row: Row, integer: Any, sign_bit: int, max_nans: int) -> tuple[int, int]:
-    """Turns NaN into -inf. Returns how many NaNs and +inf it met before it knew enough."""
-    bits = pointer(row.start, integer)
-    magnitude = (1 << sign_bit) - 1
-    infinity = INFINITY_BITS[row.format]
+    """Turns NaN into -inf, up to `max_nans` of them. Returns the numbers of NaN and of +inf."""
+    magnitude, infinity = (1 << sign_bit) - 1, INFINITY_BITS[row.format]
     nans = infinities = 0
-    block = first_block(row, INFINITY)
-    while block >= 0:
-        for token in range(block * LANES, min((block + 1) * LANES, row.size)):
-            infinities += bits[token] == infinity
-            if bits[token] & magnitude > infinity:
-                bits[token] = infinity | ~magnitude
-                nans += 1
-        if nans > max_nans:
-            break
-        block = next_block(row, block, INFINITY)
+    for block in range(num_blocks(row.size)):
+        bits = load(block_address(row, block), integer)
+        infinities += count_bits(bitmask(bits == infinity))
+        found = bitmask(bits & magnitude > infinity)
+        nans += count_bits(found)
+        while found and nans <= max_nans:
+            pointer(row.start, integer)[block * LANES + lowest_bit(found)] = infinity | ~magnitude
+            found &= found - 1
     return nans, infinities

@@ -15,6 +15,7 @@ from vllm_safe_sampler.sampling.cpu.simd import (
     greatest,
     inlined,
     lane_ids,
+    least,
     load,
     lowest_bit,
     native,
@@ -93,51 +94,53 @@ def next_block(row: Row, block: int, floor: np.float32) -> int:
     return -1
 
 
-@native
-def scan(row: Row) -> np.float32:
-    """Fills `row.tail` and `row.maxima` and returns the row's maximum. NaN counts as +inf."""
-    blocks = num_blocks(row.size)
-    # The maxima are noted in the row's own format, in the upper half of their memory.
-    noted = row.maxima + 4 * (blocks + 2 * LANES)
-    if row.format == FLOAT32:
-        _note_maxima(row, noted, np.int32, 31)
-    else:
-        _note_maxima(row, noted, np.int16, 15)
-
-    top = -INFINITY
-    for block in range(0, blocks + LANES, LANES):
-        maxima = _as_float32(noted + block * item_size(row.format), row.format)
-        maxima = where(lane_ids(np.int32) < blocks - block, maxima, -INFINITY)
-        store(row.maxima + 4 * block, maxima)
-        top = max(top, greatest(maxima))
-    return top
-
-
 @inlined
 def maxima_bytes(size: int) -> int:
-    return 2 * 4 * (num_blocks(size) + 2 * LANES)
+    return 4 * (num_blocks(size) + 2 * LANES)
+
+
+@native
+def scan(row: Row) -> np.float32:
+    """Fills `row.tail` and `row.maxima` and returns the row's maximum, or +inf if it holds NaN."""
+    if row.format == FLOAT32:
+        negative_nan = _note_maxima(row, np.int32, np.uint32, 4)
+    else:
+        negative_nan = _note_maxima(row, np.int16, np.uint16, 2)
+
+    # Widening in place has to start from the end.
+    blocks, top = num_blocks(row.size), -INFINITY
+    for block in range(num_blocks(blocks) * LANES, -1, -LANES):
+        maxima = _as_float32(row.maxima + block * item_size(row.format), row.format)
+        maxima = where(lane_ids(np.int32) < blocks - block, maxima, -INFINITY)
+        store(row.maxima + 4 * block, maxima)
+        top = max(top, greatest(where(maxima < INFINITY, maxima, INFINITY)))
+    return INFINITY if negative_nan else top
 
 
 @inlined
-def _note_maxima(row: Row, noted: int, integer: Any, sign_bit: int) -> None:
-    """Works on the floats' bits, as integers of the same width."""
-    magnitude = (1 << sign_bit) - 1
-    infinity = INFINITY_BITS[row.format]
-    source, tail = pointer(row.start, integer), pointer(row.tail, integer)
-    store(row.tail, lane_ids(integer) * 0 + (infinity | ~magnitude))
-    for lane in range(row.size % LANES):
-        tail[lane] = source[row.size // LANES * LANES + lane]
+def _note_maxima(row: Row, signed: Any, unsigned: Any, width: int) -> bool:
+    """Notes them in the row's own format, by integer comparisons. True if it met a negative NaN.
 
-    # With the magnitude of negative floats flipped, integers sort as floats do. Negative NaNs then
-    # lie below -inf, so the subtraction wraps them round to the top, beside the positive ones.
-    nans = magnitude - infinity
-    for block in range(num_blocks(row.size)):
-        bits = load(block_address(row, block), integer)
-        key = min(greatest((bits ^ (bits >> sign_bit & magnitude)) - nans) + nans, infinity)
-        pointer(noted, integer)[block] = key ^ (key >> sign_bit & magnitude)
+    As signed integers, positive floats sort upwards, NaN last. As unsigned ones, negative floats
+    sort downwards, NaN last.
+    """
+    minus_infinity = unsigned(INFINITY_BITS[row.format] | 1 << (8 * width - 1))
+    complete = row.size // LANES
+    most_negative = lane_ids(unsigned) * 0 + minus_infinity
+    store(row.tail, most_negative)
+    for lane in range(row.size % LANES):
+        pointer(row.tail, signed)[lane] = pointer(row.start, signed)[complete * LANES + lane]
+
+    for block in range(complete + 1):
+        bits = load(row.start + block * LANES * width if block < complete else row.tail, unsigned)
+        positive, negative = greatest(view(bits, signed)), signed(least(bits))
+        pointer(row.maxima, signed)[block] = positive if positive >= 0 else negative
+        most_negative = where(bits > most_negative, bits, most_negative)
+    return greatest(most_negative) > minus_infinity
 
 
 @native
 def first_maximum(row: Row, top: np.float32) -> int:
-    block = first_block(row, top)
-    return block * LANES + lowest_bit(~bitmask(read_block(row, block) < top))
+    block = max(first_block(row, top), 0)
+    token = block * LANES + lowest_bit(bitmask(read_block(row, block) == top))
+    return min(token, row.size - 1)  # A valid id even if NaN hid the maximum.
