@@ -34,7 +34,7 @@ def all_binaries():
     child = subprocess.run(
         [sys.executable, "-m", "tests.sampling.test_gpu_compilation"],
         cwd=Path(__file__).parents[2],
-        env=os.environ | {"TRITON_INTERPRET": "0"},
+        env=os.environ | {"TRITON_INTERPRET": "0", "SAFE_SAMPLER_NO_GPU": "0"},
         stdout=subprocess.PIPE,
         check=True,
     )

@@ -56,9 +56,10 @@ def _passes(
 
 
 def _check_guard(rows: torch.Tensor) -> None:
-    actual, expected = _as_from_model(rows), rows.clone()
-    _require_same("verdicts", gpu.guard(actual), reference.guard(expected))
-    _require_same("repaired logits", actual, expected)
+    for actual in (_as_from_model(rows), rows.to(torch.float32, copy=True)):
+        expected = actual.clone()
+        _require_same("verdicts", gpu.guard(actual), reference.guard(expected))
+        _require_same("repaired logits", actual, expected)
 
     row_numbers = torch.arange(len(rows), dtype=torch.int32, device=rows.device)
     for shift in range(len(Verdict)):

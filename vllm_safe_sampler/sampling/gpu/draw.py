@@ -8,6 +8,8 @@ the probability of what is kept, so top-p 0.9 takes 1.1 rounds on average.
 A prefix is named by its `edge`, a (logit, id) pair: it holds the tokens that rank ahead of it.
 """
 
+# mypy: allow-untyped-defs, allow-incomplete-defs
+
 from typing import NamedTuple
 
 import triton

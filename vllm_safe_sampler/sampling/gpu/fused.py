@@ -1,5 +1,7 @@
 """From logits to token and verdict in two launches: summarize the rows, then choose from each."""
 
+# mypy: allow-untyped-defs, allow-incomplete-defs
+
 import torch
 import triton
 import triton.language as tl

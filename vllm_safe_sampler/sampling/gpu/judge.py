@@ -4,6 +4,8 @@ Programs share nothing, so there is no workspace and no race between them. Split
 would take a second launch, which costs the host about as long as one program needs for a row.
 """
 
+# mypy: allow-untyped-defs, allow-incomplete-defs
+
 import torch
 import triton
 import triton.language as tl

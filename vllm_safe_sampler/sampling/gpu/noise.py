@@ -1,5 +1,7 @@
 """vLLM's Gumbel noise, a function of a token's hash, and a cheap bound on it."""
 
+# mypy: allow-untyped-defs, allow-incomplete-defs
+
 import triton
 import triton.language as tl
 

@@ -4,6 +4,8 @@ It bans NaNs and sums up each group of neighbouring tokens, so that the second l
 which few groups are worth reading again.
 """
 
+# mypy: allow-untyped-defs, allow-incomplete-defs
+
 import triton
 import triton.language as tl
 
