@@ -1,12 +1,7 @@
-import os
-
 import pytest
 import torch
 
 from tests.sampling.backends import load_backend
-
-if not torch.cuda.is_available():
-    os.environ["TRITON_INTERPRET"] = "1"
 
 
 @pytest.fixture(params=["cpu", pytest.param("gpu", marks=pytest.mark.slow)])

@@ -103,11 +103,14 @@ def _run(logits: torch.Tensor, verdicts: torch.Tensor, mode: int, *more_fields: 
     if token_stride != 1:
         dense, row_stride = logits.contiguous(), vocab_size
 
-    format, max_nans = _FORMATS[logits.dtype], max_repairable_nans(vocab_size)
-    shape = num_rows, vocab_size, format, row_stride, dense.data_ptr()
-    fields = array("q", _pack(0, *shape, max_nans, verdicts.data_ptr(), mode, *more_fields))
-    if num_rows > 1 and num_rows * vocab_size >= _MIN_LOGITS_FOR_THREADS:
-        threads = torch.get_num_threads()
+    threaded = num_rows > 1 and num_rows * vocab_size >= _MIN_LOGITS_FOR_THREADS
+    threads = torch.get_num_threads() if threaded else 1
+    # Several turns for each thread even out slow rows. More would only fight over cache lines.
+    rows_per_turn = num_rows // (4 * threads) or 1
+    shape = rows_per_turn, num_rows, vocab_size, _FORMATS[logits.dtype], row_stride
+    judging = max_repairable_nans(vocab_size), verdicts.data_ptr(), mode
+    fields = array("q", _pack(0, *shape, dense.data_ptr(), *judging, *more_fields))
+    if threads > 1:
         _openmp.GOMP_parallel(_entry_point.address, fields.buffer_info()[0], threads, 0)
     else:
         _run_here(fields.buffer_info()[0])

@@ -27,7 +27,7 @@ GUARD, GUARD_COPIES, RECHECK, GUARDED = range(4)
 
 # Tensors go by address, which costs a tenth of a NumPy view. Address 0 stands for none.
 _FIELDS = """
-    next_row num_rows vocab_size format row_stride logits max_nans verdicts mode masked
+    next_turn rows_per_turn num_rows vocab_size format row_stride logits max_nans verdicts mode masked
     tokens token_keys slots slot_size positions temperature seeds top_k top_p min_p
 """
 _JOB = np.dtype([(name, np.int64) for name in _FIELDS.split()])
@@ -36,28 +36,32 @@ NUM_FIELDS = len(_FIELDS.split())
 
 @inlined
 def _work(address: int, job: Any) -> None:
-    tail = malloc(4 * LANES + maxima_bytes(job.vocab_size))
-    verdicts = pointer(job.verdicts, np.int32)
+    scratch = malloc(4 * LANES + maxima_bytes(job.vocab_size))
     while True:
-        index = fetch_and_increment(address)
-        if index >= job.num_rows:
+        first = fetch_and_increment(address) * job.rows_per_turn
+        if first >= job.num_rows:
             break
-        if job.mode == RECHECK and not pointer(job.masked, np.uint8)[index]:
-            continue
-        start = job.logits + index * job.row_stride * item_size(job.format)
-        row = Row(start, job.vocab_size, job.format, tail, tail + 4 * LANES)
-        top = scan(row)
-        from_model = job.mode <= GUARD_COPIES
+        for index in range(first, min(first + job.rows_per_turn, job.num_rows)):
+            if job.mode != RECHECK or pointer(job.masked, np.uint8)[index]:
+                _process(job, index, scratch)
+    free(scratch)
+
+
+@inlined
+def _process(job: Any, index: int, scratch: int) -> None:
+    start = job.logits + index * job.row_stride * item_size(job.format)
+    row = Row(start, job.vocab_size, job.format, scratch, scratch + 4 * LANES)
+    top = scan(row)
+    if job.mode == GUARD_COPIES and not np.isfinite(top):
+        row = _copy(row)
+    if job.mode != GUARDED:
+        verdicts, from_model = pointer(job.verdicts, np.int32), job.mode != RECHECK
         verdict = HEALTHY if from_model else np.int64(verdicts[index])
-        if job.mode == GUARD_COPIES and not np.isfinite(top):
-            row = _copy(row)
-        if job.mode != GUARDED:
-            verdicts[index], top = judge(row, top, verdict, from_model, job.max_nans)
-        if job.tokens:
-            pointer(job.tokens, np.int64)[index] = _draw(job, index, row, top)
-        if row.start != start:
-            free(row.start)
-    free(tail)
+        verdicts[index], top = judge(row, top, verdict, from_model, job.max_nans)
+    if job.tokens:
+        pointer(job.tokens, np.int64)[index] = _draw(job, index, row, top)
+    if row.start != start:
+        free(row.start)
 
 
 @inlined

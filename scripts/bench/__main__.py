@@ -1,0 +1,80 @@
+"""Time the safe sampler beside its peers, side by side and host time included."""
+
+import argparse
+import os
+import platform
+import re
+from importlib import import_module
+from pathlib import Path
+
+import torch
+
+from bench.report import markdown, plot, write_section
+
+DEFAULT_SECTIONS = ["guard", "greedy", "sampling", "standalone"]
+# These start an engine or take many minutes.
+SECTIONS = [*DEFAULT_SECTIONS, "library", "exactness", "sampler", "server"]
+
+
+def parse_options() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="scripts/benchmark", description=__doc__)
+    parser.add_argument(
+        "sections",
+        nargs="*",
+        metavar="SECTION",
+        help=f"all, or any of {', '.join(SECTIONS)} (default: {' '.join(DEFAULT_SECTIONS)})",
+    )
+    parser.add_argument(
+        "--device",
+        choices=["cpu", "cuda", "interpreter"],
+        default="cuda" if torch.cuda.is_available() else "cpu",
+        help="interpreter rehearses the GPU run on tiny inputs; its times mean nothing",
+    )
+    parser.add_argument("--llama", type=Path, help="libllama.so, to time llama.cpp as a peer")
+    parser.add_argument("--markdown", type=Path, help="a page whose marked tables are rewritten")
+    parser.add_argument("--plot", type=Path, help="where to save the plot of greedy and sampling")
+    options = parser.parse_args()
+
+    names = options.sections or DEFAULT_SECTIONS
+    options.sections = SECTIONS if names == ["all"] else names
+    if unknown := [name for name in options.sections if name not in SECTIONS]:
+        parser.error(f"no section {unknown[0]!r}; choose from {', '.join(SECTIONS)}")
+    for path in options.llama, options.markdown:
+        if path and not path.is_file():
+            parser.error(f"no such file: {path}")
+    if options.plot and not {"greedy", "sampling"} <= set(options.sections):
+        parser.error("--plot needs the sections greedy and sampling")
+    if options.device == "cuda" and not torch.cuda.is_available():
+        parser.error("torch sees no GPU")
+    if options.device != "cuda":
+        os.environ["TRITON_INTERPRET"] = "1"
+    return options
+
+
+def describe_machine(device: str) -> str:
+    if device == "cuda":
+        return f"{torch.cuda.get_device_name()}, torch {torch.__version__}"
+    model = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+    name = model[1] if model else platform.machine()
+    vectors = torch.backends.cpu.get_cpu_capability()
+    return f"{name} ({vectors}), {torch.get_num_threads()} threads, torch {torch.__version__}"
+
+
+def main() -> None:
+    options = parse_options()
+    print(describe_machine(options.device), end="\n\n", flush=True)
+    points = []
+    for name in options.sections:
+        torch.manual_seed(0)
+        texts = []
+        for table in import_module(f"bench.{name}").run(options):
+            texts.append(markdown(table))
+            points += table.points
+            print(texts[-1], end="\n\n", flush=True)
+        if options.markdown:
+            write_section(options.markdown, name, "\n\n".join(texts))
+    if options.plot:
+        plot(points, describe_machine(options.device), options.plot)
+
+
+main()
