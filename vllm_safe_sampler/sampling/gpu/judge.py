@@ -1,10 +1,10 @@
 """The guard: one launch, one program a row.
 
 Programs share nothing, so there is no workspace and no race between them. Splitting a row
-would take a second launch, which costs the host about as long as one program needs for a row.
+would take a second launch, and small batches wait for the host's launches, not for the GPU.
 """
 
-# mypy: allow-untyped-defs, allow-incomplete-defs
+# mypy: allow-untyped-defs, allow-incomplete-defs, disable-error-code=annotation-unchecked
 
 import torch
 import triton
