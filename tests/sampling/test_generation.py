@@ -120,7 +120,9 @@ def test_an_empty_sequence_ends_alone(bloom, mode, remove_invalid_values):
 
 
 @every_mode
-def test_a_damaged_sequence_goes_on_without_the_nan_token(bloom, mode):
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32])
+def test_a_damaged_sequence_goes_on_without_the_nan_token(bloom, mode, dtype):
+    bloom = copy.deepcopy(bloom).to(dtype)
     favourite = int(stock(bloom, **BATCH, **mode)[1, 6])
     with planted(bloom, -inf, tokens=favourite):
         expected = stock(bloom, **BATCH, **mode)

@@ -85,6 +85,10 @@ def test_torch_can_sample_every_result_and_its_own_rows_are_untouched(dtype, row
                 torch.multinomial(row, 1)
 
 
+def test_a_row_of_zeros_is_found_among_healthy_rows():
+    assert sanitize_probs(torch.tensor([[0.5, 0.5], [0, 0]]))[1].tolist() == [0, Verdict.DEAD]
+
+
 def test_any_shape_and_strides():
     probs = healthy(7, 3, 2).permute(2, 1, 0)
     probs[1, 2] = nan

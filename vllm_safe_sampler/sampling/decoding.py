@@ -23,7 +23,7 @@ _BANNED_SCORE = -1e30
 
 
 class DecodingGuard(ABC):
-    """Runs the logits processors of one `generate` call, and remembers each row's worst verdict."""
+    """Runs the logits processors of one `generate` call, and remembers the worst verdicts."""
 
     def __init__(
         self,
@@ -44,8 +44,8 @@ class DecodingGuard(ABC):
         self.pad_token_id = _pad_token_id(config, model.config.get_text_config().vocab_size)
         num_rows, self.prompt_length = input_ids.shape
         self.every_row = input_ids.new_ones(num_rows, dtype=torch.bool)
-        self.running = self.every_row
-        self.verdicts = input_ids.new_zeros(num_rows, dtype=torch.int32)
+        self.running = input_ids.new_ones(num_rows // config.num_beams, dtype=torch.bool)
+        self.verdicts = torch.zeros_like(self.running, dtype=torch.int32)
         self.positions = torch.zeros_like(self.verdicts)
 
     @abstractmethod
@@ -63,7 +63,7 @@ class DecodingGuard(ABC):
         if self.masks:
             for mask in self.masks:
                 scores = mask(input_ids, scores)
-            scores = scores.contiguous()
+            scores = scores.float().contiguous()
             recheck(scores, found, self.every_row)
             if self.config.do_sample:
                 scores.nan_to_num_(posinf=_FORCED_SCORE, neginf=-torch.inf)
@@ -74,9 +74,9 @@ class DecodingGuard(ABC):
                 torch.maximum(found, guard(scores), out=found)
         return scores
 
-    def _record(self, found: torch.Tensor) -> None:
+    def _record(self, found: torch.Tensor, goes_on: torch.Tensor) -> None:
         self.verdicts = torch.maximum(self.verdicts, found * self.running)
-        self.running = self.running & (found < Verdict.EMPTY)
+        self.running = self.running & goes_on
         self.positions += self.running
 
 
@@ -93,7 +93,7 @@ class TokenGuard(DecodingGuard):
             logits = logits.clone()
         found = guard(logits)
         scores = self._process(input_ids, logits, found)
-        self._record(found)
+        self._record(found, found < Verdict.EMPTY)
         unusable = torch.maximum(found, self.verdicts) >= Verdict.EMPTY
         scores[:, self.pad_token_id].masked_fill_(unusable, torch.finfo(scores.dtype).max)
         return scores
@@ -111,54 +111,50 @@ class _EndFailedRows(StoppingCriteriaList):
 
 
 class BeamGuard(DecodingGuard):
-    """Beam search, where each row is a beam and shares its prompt's verdict.
+    """Beam search, where each row is a beam and a verdict belongs to the whole prompt.
 
     A dead beam fails its prompt, since it might have been the best. An empty beam only drops
     out: that is how constraints steer the search.
     """
 
     def run(self, loop: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        self.is_real = self.every_row
+        self.is_real = self.every_row.view(-1, self.config.num_beams)
         kwargs["logits_processor"] = self._step
         return loop(_WatchedBeamSearch(self.model, self), *args, **kwargs)
 
     def judge_model(self, logits: torch.Tensor) -> None:
-        self.found = guard(logits).to(self.verdicts.device)
+        as_searched = logits.float()  # The search is in float32, whatever the model's dtype.
+        self.found = guard(as_searched).to(self.verdicts.device)
+        logits.copy_(as_searched)
 
     def _step(self, input_ids: torch.Tensor, log_probs: torch.Tensor) -> torch.Tensor:
         scores = self._process(input_ids, log_probs, self.found)
-        beams = self._by_prompt(self.found * self.is_real)
-        usable = self._by_prompt(self.is_real & (self.found < Verdict.EMPTY))
-        worst = beams.masked_fill(beams == Verdict.EMPTY, Verdict.HEALTHY).amax(dim=1)
-        self._record(worst.repeat_interleave(self.config.num_beams))
+        beams = self.found.view_as(self.is_real)
+        unusable = beams >= Verdict.EMPTY
+        worst = (beams * (self.is_real & (beams != Verdict.EMPTY))).amax(dim=1)
         # With no beam left the search is over, and it failed only if nothing had finished.
-        starved = ~usable.any(dim=1).repeat_interleave(self.config.num_beams)
-        self.positions -= (self.running & starved).int()
-        self.running = self.running & ~starved
-        return scores.masked_fill_(self.found[:, None] >= Verdict.EMPTY, _BANNED_SCORE)
+        self._record(worst, (worst != Verdict.DEAD) & (self.is_real & ~unusable).any(dim=1))
+        return scores.add_(unusable.view(-1, 1) * _BANNED_SCORE)
 
     def watch_search(self, can_improve: torch.Tensor, search: dict[str, Any]) -> torch.Tensor:
-        """Note which beams and finished sequences are real. Returns the prompts that go on."""
-        self.is_real = search["running_beam_scores"].flatten() > _LOWEST_REAL_SCORE
-        length = search["cur_len"] - self.prompt_length
-        lowest = _LOWEST_REAL_SCORE / max(1, length**self.config.length_penalty)
-        self.is_answer = search["is_sent_finished"] & (search["beam_scores"] > lowest)
+        """Note which beams are real. Returns the prompts whose search goes on."""
+        self.search = search
+        self.is_real = search["running_beam_scores"] > _LOWEST_REAL_SCORE
+        self.running = self.running & can_improve[:, 0]
         if self.config.early_stopping is True:
-            can_improve = can_improve & ~search["is_sent_finished"].all(dim=1, keepdim=True)
-        self.running = (self._by_prompt(self.running) & can_improve).flatten()
-        return self._by_prompt(self.running)[:, :1]
+            self.running &= ~search["is_sent_finished"].all(dim=1)
+        return self.running[:, None]
 
     def conclude(self, sequences: torch.Tensor) -> tuple[list[Verdict], list[int]]:
-        verdicts = self._by_prompt(self.verdicts)
-        verdicts = torch.where(self.is_answer, verdicts, verdicts.clamp(min=Verdict.EMPTY))
+        length = self.search["cur_len"] - self.prompt_length
+        lowest = _LOWEST_REAL_SCORE / max(1, length**self.config.length_penalty)
+        is_answer = self.search["is_sent_finished"] & (self.search["beam_scores"] > lowest)
         returned = self.config.num_return_sequences
-        self.verdicts = verdicts[:, :returned].flatten()
-        self.positions = self._by_prompt(self.positions)[:, :returned].flatten()
+        unfilled = torch.where(is_answer[:, :returned], Verdict.HEALTHY, Verdict.EMPTY)
+        self.verdicts = torch.maximum(self.verdicts[:, None], unfilled).flatten()
+        self.positions = self.positions.repeat_interleave(returned)
         sequences[self.verdicts >= Verdict.EMPTY, self.prompt_length :] = self.pad_token_id
         return super().conclude(sequences)
-
-    def _by_prompt(self, rows: torch.Tensor) -> torch.Tensor:
-        return rows.view(-1, self.config.num_beams)
 
 
 class _WatchedBeamSearch(wrapt.CallableObjectProxy):

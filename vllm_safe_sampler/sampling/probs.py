@@ -35,11 +35,10 @@ def sanitize_probs(probs: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     cannot crash, but their draws mean nothing. The host never waits for the device.
     """
     rows = _as_rows(probs)
-    if rows.is_cpu:
-        safe, verdicts = _repair_unhealthy(rows)
-    else:
-        repaired, verdicts = _repair(rows)
-        safe = torch.where(verdicts[:, None] == Verdict.HEALTHY, rows, repaired)
+    if rows.is_cpu and _all_healthy(rows):
+        return probs.clone(), probs.new_zeros(probs.shape[:-1], dtype=torch.int32)
+    repaired, verdicts = _repair(rows)
+    safe = torch.where(verdicts[:, None] == Verdict.HEALTHY, rows, repaired)
     return safe.view(probs.shape), verdicts.view(probs.shape[:-1])
 
 
@@ -56,7 +55,7 @@ def safe_multinomial(
     Damaged rows are repaired, with a `RepairedRowsWarning`. Dead rows raise `DeadRowsError`
     before anything is drawn, and the device stays usable.
     """
-    if _unhealthy_rows(_as_rows(input)):
+    if not _all_healthy(_as_rows(input)):
         input, verdicts = sanitize_probs(input)
         if dead := (verdicts.view(-1) == Verdict.DEAD).nonzero()[:, 0].tolist():
             raise DeadRowsError(dead)
@@ -77,18 +76,14 @@ def _as_rows(probs: torch.Tensor) -> torch.Tensor:
     return probs if probs.ndim == 2 else probs.reshape(-1, probs.shape[-1])
 
 
-def _unhealthy_rows(rows: torch.Tensor) -> list[int]:
-    """Two plain reads, which wait for the device. NaN fails every comparison."""
-    bounds = zip(rows.amin(dim=1).tolist(), rows.amax(dim=1).tolist(), strict=True)
-    return [i for i, (low, high) in enumerate(bounds) if not (low >= 0 and 0 < high < torch.inf)]
-
-
-def _repair_unhealthy(rows: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    safe = rows.clone(memory_format=torch.contiguous_format)
-    verdicts = torch.zeros(len(rows), dtype=torch.int32, device=rows.device)
-    if unhealthy := _unhealthy_rows(rows):
-        safe[unhealthy], verdicts[unhealthy] = _repair(rows[unhealthy])
-    return safe, verdicts
+def _all_healthy(rows: torch.Tensor) -> bool:
+    """Plain reads, which wait for the device. NaN fails every comparison."""
+    if not rows.numel():
+        return True
+    low, high = rows.aminmax()
+    if not (low.item() >= 0 and 0 < high.item() < torch.inf):
+        return False
+    return rows.shape[0] == 1 or rows.amax(dim=1).min().item() > 0
 
 
 def _repair(rows: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
