@@ -17,7 +17,7 @@ from typing import Any
 
 import wrapt
 
-from vllm_safe_sampler import no_gpu, settings
+from vllm_safe_sampler import models, no_gpu, settings
 from vllm_safe_sampler.seams import UnprotectedError
 
 # Module, then patched name, then hook. A plain function is patched in the module that calls it.
@@ -57,6 +57,9 @@ HOOKS = {
         "AsyncLLM.get_supported_tasks": "frontend.health:check_engines",
         "AsyncLLM.check_health_generate": "frontend.health:check_health_generate",
     },
+    "vllm.entrypoints.serve.engine.serving": {
+        "BaseServing.create_error_response": "frontend.errors:create_error_response",
+    },
     "vllm.entrypoints.launchers.app": {
         "init_exception_handler": "frontend.replies:add_middleware",
     },
@@ -86,11 +89,10 @@ def arm() -> None:
     no_gpu.platform_plugin()  # Sets Triton's variable before anything imports Triton.
     for table, enabled in (HOOKS, settings.is_on), (NO_GPU_HOOKS, settings.wants_no_gpu):
         for name, hooks in table.items():
-            # vLLM loads platform plugins from inside its own imports. `install` comes back later.
-            if not getattr(
-                getattr(sys.modules.get(name), "__spec__", None), "_initializing", False
-            ):
-                wrapt.register_post_import_hook(functools.partial(_patch, hooks, enabled), name)
+            _after_import(name, functools.partial(_patch, hooks, enabled))
+    # Under policy `off` too: a rollback must not take someone's model away.
+    _after_import("vllm.model_executor.models.registry", models.register)
+    _after_import("vllm.transformers_utils.config", models.register_configs)
 
 
 def install() -> None:
@@ -103,6 +105,12 @@ def install() -> None:
         os.environ["VLLM_RAY_EXTRA_ENV_VAR_PREFIXES_TO_COPY"] = f"{settings.PREFIX},{prefixes}"
     if settings.is_on() and (missing := _missing + _missing_modules()):
         raise UnprotectedError(f"this vLLM has no {', '.join(missing)}")
+
+
+def _after_import(name: str, hook: Callable[[ModuleType], None]) -> None:
+    # vLLM loads platform plugins from inside its own imports. `install` comes back later.
+    if not getattr(getattr(sys.modules.get(name), "__spec__", None), "_initializing", False):
+        wrapt.register_post_import_hook(hook, name)
 
 
 def _missing_modules() -> list[str]:
