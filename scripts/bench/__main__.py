@@ -52,6 +52,8 @@ def parse_options() -> argparse.Namespace:
 
 
 def describe_machine(device: str) -> str:
+    if device == "interpreter":
+        return "A rehearsal under Triton's interpreter. These times say nothing about a GPU."
     if device == "cuda":
         return f"{torch.cuda.get_device_name()}, torch {torch.__version__}"
     model = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())

@@ -1,5 +1,7 @@
 """Both fused kernels against the reference, and all three against stock vLLM's Triton kernels."""
 
+import functools
+
 import pytest
 import torch
 
@@ -112,6 +114,13 @@ def test_a_nucleus_that_ends_exactly_on_a_tied_token_stops_there(backend):
     assert set(tokens.tolist()) == {50, 51}
 
 
+def test_top_k_keeps_every_allowed_token_when_there_are_fewer(backend):
+    logits = torch.full((backend.size(100, 4), 4000), -torch.inf)
+    logits[:, ::1000] = torch.finfo(torch.float32).min
+    logits[:, 1] = -3e38
+    check(backend, logits, row_params(len(logits), temperature=1e38, top_k=6))
+
+
 def test_rows_may_share_a_slot_of_either_width(backend):
     params = mixed_params(6, 300)
     params = params._replace(slots=params.slots[[0, 0, 0, 1, 1, 2]].long())
@@ -143,12 +152,18 @@ def test_random_seeds_draw_the_filtered_softmax(backend, settings):
     assert torch.special.gammaincc((kept.sum().double() - 1) / 2, chi_square / 2) > 0.001
 
 
-@pytest.mark.slow
-def test_tokens_are_those_of_stock_vllm(backend):
+@functools.cache
+def stock_draws():
     from tests.sampling.stock_kernels import stock_sample
 
-    device = "cuda" if torch.cuda.is_available() else "cpu"
-    rows, vocab = (256, 50_257) if device == "cuda" else (backend.size(12, 4), 1500)
+    on_gpu = torch.cuda.is_available()
+    rows, vocab = (256, 50_257) if on_gpu else (10, 1500)
     logits, params = random_logits(rows, vocab, torch.bfloat16), mixed_params(rows, vocab)
-    stock_tokens = stock_sample(logits.to(device), to_device(params, device))
-    assert check(backend, logits, params).tolist() == stock_tokens.tolist()
+    device = "cuda" if on_gpu else "cpu"
+    return logits, params, stock_sample(logits.to(device), to_device(params, device)).tolist()
+
+
+@pytest.mark.slow
+def test_tokens_are_those_of_stock_vllm(backend):
+    logits, params, stock_tokens = stock_draws()
+    assert check(backend, logits, params).tolist() == stock_tokens

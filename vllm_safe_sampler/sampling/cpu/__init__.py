@@ -3,6 +3,7 @@
 import ctypes
 import os
 import struct
+import threading
 from array import array
 from functools import cache
 
@@ -27,13 +28,15 @@ _run_here = _entry_point.ctypes
 # We borrow torch's OpenMP threads: a second pool would fight them for the cores while they spin.
 _openmp = ctypes.CDLL(torch._C.__file__)
 _openmp.GOMP_parallel.argtypes = (ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint)
+_this_thread = threading.local()
 
 
 def _stop_threads() -> None:
-    """A forked child would wait forever for its parent's threads. They restart on demand."""
-    threads = torch.get_num_threads()
-    _openmp.omp_pause_resource_all(1)
-    _openmp.omp_set_num_threads(threads)
+    """A forked child would wait forever for the threads that we used. They restart on demand."""
+    if vars(_this_thread).pop("has_team", False):
+        threads = torch.get_num_threads()
+        _openmp.omp_pause_resource_all(1)
+        _openmp.omp_set_num_threads(threads)
 
 
 os.register_at_fork(before=_stop_threads)
@@ -63,6 +66,7 @@ def fused_sample(
     slots, positions, temperature, seeds, top_k, top_p, min_p = params
     num_rows, vocab_size = logits.shape
     tokens = torch.from_numpy(np.empty(num_rows, np.int64))
+    token_keys = _token_keys(vocab_size.bit_length())
     mode = job.GUARDED
     if verdicts is None:
         verdicts = torch.from_numpy(np.empty(num_rows, np.int32))
@@ -73,7 +77,7 @@ def fused_sample(
         mode,
         0,
         tokens.data_ptr(),
-        _token_keys(vocab_size.bit_length()).data_ptr(),
+        token_keys.data_ptr(),
         slots.data_ptr(),
         slots.itemsize,
         positions.data_ptr(),
@@ -111,6 +115,7 @@ def _run(logits: torch.Tensor, verdicts: torch.Tensor, mode: int, *more_fields: 
     judging = max_repairable_nans(vocab_size), verdicts.data_ptr(), mode
     fields = array("q", _pack(0, *shape, dense.data_ptr(), *judging, *more_fields))
     if threads > 1:
+        _this_thread.has_team = True
         _openmp.GOMP_parallel(_entry_point.address, fields.buffer_info()[0], threads, 0)
     else:
         _run_here(fields.buffer_info()[0])

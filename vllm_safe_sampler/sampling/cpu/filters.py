@@ -48,7 +48,7 @@ class Cut(NamedTuple):
 
 @inlined
 def keeps(cut: Cut, logit: np.float32, token: int) -> bool:
-    return logit > cut.logit or (logit == cut.logit and token <= cut.last)
+    return bool(logit > cut.logit or (logit == cut.logit and token <= cut.last))
 
 
 @native
@@ -76,6 +76,7 @@ def top_k_cut(row: Row, top: np.float32, k: int) -> Cut:
         capacity = 2 * blocks
         low, high, num_above = _bracket(row, top, k, capacity)
 
+    # `ties` ends as the number of tokens equal to the k-th that are among the top k.
     logit, ties = low, k - num_above
     if low < high:
         inside = malloc(4 * (capacity + LANES))
@@ -100,7 +101,7 @@ def top_k_cut(row: Row, top: np.float32, k: int) -> Cut:
 @inlined
 def _padded_list(address: int, size: int) -> Row:
     """Floats that are followed by -inf up to a whole block."""
-    return Row(address, num_blocks(size) * LANES, np.int64(FLOAT32), address, address)
+    return Row(address, num_blocks(size) * LANES, FLOAT32, address, address)
 
 
 @inlined
@@ -141,8 +142,10 @@ def _bracket(row: Row, top: np.float32, k: int, capacity: int) -> tuple[Any, Any
             greatest_short = max(greatest_short, greatest(where(short, logits, -INFINITY)))
         if count >= k:
             low, num_from_low = least_reaching, count
+        elif pivot == LOWEST:
+            high = LOWEST
         else:
-            high, num_above = max(greatest_short, low), count
+            high, num_above = greatest_short, count
         pivot = np.float32((np.float64(low) + high) / 2)
         if pivot <= low:
             pivot = high
@@ -160,10 +163,8 @@ def weigh(
     scaled_top = top / temperature
     reach = max(reach, kept.logit, np.float32(top - _WEIGHTLESS * temperature))
     # Comparing with one float for each block leaves out only the ties in the block of `last`.
-    kept_weight = _last_ties(row, kept) * np.exp(np.float64(kept.logit / temperature - scaled_top))
-    ahead_weight = _last_ties(row, ahead) * np.exp(
-        np.float64(ahead.logit / temperature - scaled_top)
-    )
+    kept_weight = _weigh_last_ties(row, kept, temperature, scaled_top)
+    ahead_weight = _weigh_last_ties(row, ahead, temperature, scaled_top)
     above_kept = np.nextafter(kept.logit, INFINITY)
     above_ahead = np.nextafter(ahead.logit, INFINITY)
     block = first_block(row, reach)
@@ -179,11 +180,12 @@ def weigh(
 
 
 @native
-def _last_ties(row: Row, cut: Cut) -> int:
+def _weigh_last_ties(row: Row, cut: Cut, temperature: np.float32, scaled_top: np.float32) -> float:
     if cut.last < 0:
-        return 0
+        return 0.0
     tied = bitmask(read_block(row, cut.last // LANES) == cut.logit)
-    return count_bits(tied << (LANES - 1 - cut.last % LANES))
+    count = count_bits(tied << (LANES - 1 - cut.last % LANES))
+    return count * np.exp(np.float64(cut.logit / temperature - scaled_top))
 
 
 @inlined

@@ -22,12 +22,16 @@ from vllm_safe_sampler.sampling.cpu.simd import (
     pointer,
 )
 
-# What is known of the logits, and what may be done to them.
-GUARD, GUARD_COPIES, RECHECK, GUARDED = range(4)
+# The modes of a job.
+GUARD = 0  # judge the model's logits and repair them in place
+GUARD_COPIES = 1  # the same, but repair a copy of the row
+RECHECK = 2  # judge the masked rows again
+GUARDED = 3  # the rows have their verdicts already
 
-# Tensors go by address, which costs a tenth of a NumPy view. Address 0 stands for none.
+# Tensors go by address, which is far cheaper than a NumPy view. Address 0 stands for none.
 _FIELDS = """
-    next_turn rows_per_turn num_rows vocab_size format row_stride logits max_nans verdicts mode masked
+    next_turn rows_per_turn num_rows vocab_size format row_stride
+    logits max_nans verdicts mode masked
     tokens token_keys slots slot_size positions temperature seeds top_k top_p min_p
 """
 _JOB = np.dtype([(name, np.int64) for name in _FIELDS.split()])
