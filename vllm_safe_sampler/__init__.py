@@ -12,6 +12,7 @@ from vllm_safe_sampler import hooks
 
 _PUBLIC_MODULES = {
     "Verdict": "verdict",
+    "sample": "sampling.standalone",
     "sanitize_probs": "sampling.probs",
     "safe_multinomial": "sampling.probs",
     "DeadRowsError": "sampling.probs",

@@ -31,7 +31,9 @@ HOOKS = {
     "vllm.v1.engine.core": {
         "EngineCore._initialize_kv_caches": "engine.startup:protect_workers",
         "EngineCore._initialize_effective_attention_block_size": "engine.startup:protect_scheduler",
-        "plan_kv_cache": "engine.kv_cache:zero_new_blocks",
+    },
+    "vllm.v1.executor.abstract": {
+        "Executor.initialize_from_config": "engine.startup:initialize_from_config",
     },
     "vllm.sampling_params": {
         "SamplingParams.from_optional": "frontend.admission:from_optional",

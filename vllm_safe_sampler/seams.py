@@ -1,6 +1,5 @@
 """Attaching to vLLM's objects, and refusing to start where that is not possible."""
 
-import functools
 import logging
 from typing import Any, TypeVar
 
@@ -12,9 +11,6 @@ T = TypeVar("T")
 
 class UnprotectedError(RuntimeError):
     """Stops a start-up that would serve without the safe sampler."""
-
-    def __init__(self, cause: str) -> None:
-        super().__init__(cause)
 
     def __str__(self) -> str:
         return (
@@ -38,7 +34,6 @@ def adopt(instance: Any, subclass: type[T], needs: tuple[str, ...] = ()) -> T:
     return instance
 
 
-@functools.cache
 def _combined(subclass: type, base: type) -> type:
     if issubclass(subclass, base):
         return subclass

@@ -13,7 +13,7 @@ from bench.report import markdown, plot, write_section
 
 DEFAULT_SECTIONS = ["guard", "greedy", "sampling", "standalone"]
 # These start an engine or take many minutes.
-SECTIONS = [*DEFAULT_SECTIONS, "library", "exactness", "sampler", "server"]
+SECTIONS = [*DEFAULT_SECTIONS, "library", "exactness", "sampler", "server", "overhead", "upkeep"]
 
 
 def parse_options() -> argparse.Namespace:

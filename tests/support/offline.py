@@ -17,8 +17,9 @@ def engine(model, policy="repair", **options):
     with mock.patch.dict(os.environ, env):
         from vllm import LLM
 
-        import vllm_safe_sampler  # noqa: F401
+        from vllm_safe_sampler import hooks
 
+        hooks.arm()  # vLLM loads plugins once a process, and the first engine may have been `off`.
         options = {"kv_cache_memory_bytes": 4 << 20, **options}
         llm = LLM(model, worker_extension_cls="planted_faults.Faults", **options)
         try:

@@ -13,12 +13,12 @@ import pytest
 from tests.support.server import ON_WORKERS, free_port, process_group, wait_until
 
 
-def environment_without_us(folder):
+def environment_without_us(folder, keep=None):
     """A virtual environment that links to every installed package but ours and wrapt."""
     venv.create(folder, symlinks=True)
     site = Path(sysconfig.get_path("purelib", vars={"base": folder}))
     for entry in Path(sysconfig.get_path("purelib")).iterdir():
-        if "vllm_safe_sampler" not in entry.name and not entry.name.startswith("wrapt"):
+        if not any(name in entry.name for name in {"vllm_safe_sampler", "wrapt"} - {keep}):
             (site / entry.name).symlink_to(entry)
     return str(Path(folder, "bin", "python"))
 
@@ -29,7 +29,9 @@ def ray_cluster():
     # Not under pytest's folder: Ray's socket paths must be short.
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         python, port = environment_without_us(f"{folder}/env"), free_port()
-        lacks_us = subprocess.run([python, "-c", "import vllm_safe_sampler"], cwd=folder, check=False)
+        lacks_us = subprocess.run(
+            [python, "-c", "import vllm_safe_sampler"], cwd=folder, check=False
+        )
         assert lacks_us.returncode
         access = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(16)}
         inherited = {k: v for k, v in os.environ.items() if not k.startswith(("SAFE_", "TRITON_"))}
@@ -37,7 +39,12 @@ def ray_cluster():
         env = {**inherited, **access, "PYTHONPATH": ON_WORKERS, "SAFE_SAMPLER_POLICY": "off"}
         command = [
             *(python, "-m", "ray.scripts.scripts", "start", "--head", "--block", f"--port={port}"),
-            *("--node-ip-address=127.0.0.1", "--num-gpus=2", "--num-cpus=4", f"--temp-dir={folder}"),
+            *(
+                "--node-ip-address=127.0.0.1",
+                "--num-gpus=2",
+                "--num-cpus=4",
+                f"--temp-dir={folder}",
+            ),
             *("--include-dashboard=false", "--disable-usage-stats"),
             "--object-store-memory=100000000",
         ]

@@ -1,23 +1,20 @@
 """Keeps NaN in the caches from outliving the request that wrote it."""
 
-from collections.abc import Callable
 from itertools import chain
 from typing import Any
 
-from vllm_safe_sampler.engine.startup import generates
+from vllm_safe_sampler.seams import UnprotectedError
 
 
-def zero_new_blocks(stock: Callable[..., Any], config: Any, *args: Any, **kwargs: Any) -> Any:
+def zero_new_blocks(kv_cache_config: Any) -> None:
     """Have vLLM zero each block as it allocates it, as it does for hybrid models.
 
     Kernels may read a block's unused slots and weight them by 0, which NaN survives. Zeroing
     only after a verdict would miss requests that were cancelled before they got one.
     """
-    for_scheduler, for_workers = stock(config, *args, **kwargs)
-    if generates(config):
-        for kv_cache_config in for_scheduler, *for_workers:
-            kv_cache_config.needs_kv_cache_zeroing = True
-    return for_scheduler, for_workers
+    if not hasattr(kv_cache_config, "needs_kv_cache_zeroing"):
+        raise UnprotectedError("this vLLM has no KVCacheConfig.needs_kv_cache_zeroing")
+    kv_cache_config.needs_kv_cache_zeroing = True
 
 
 def suspect_blocks(manager: Any, request: Any) -> set[int]:

@@ -8,6 +8,7 @@ from vllm import envs
 
 import vllm_safe_sampler
 from vllm_safe_sampler import hooks, settings
+from vllm_safe_sampler.engine import kv_cache
 from vllm_safe_sampler.seams import UnprotectedError, logger
 from vllm_safe_sampler.worker import setup
 
@@ -37,16 +38,25 @@ def protect_workers(stock: Callable[..., Any], core: Any, config: Any) -> Any:
             logger.warning("safe sampler: the fused kernel is wrong here; using vLLM's sampling")
 
     if config.parallel_config.distributed_executor_backend == "external_launcher":
-        result, num_active = _with_launched_peers(lambda: stock(core, config))
+        kv_config, num_active = _with_launched_peers(lambda: stock(core, config))
         num_ranks = torch.distributed.get_world_size()
     else:
-        result, num_active = stock(core, config), len(ranks)
+        kv_config, num_active = stock(core, config), len(ranks)
         num_ranks = config.parallel_config.world_size
     if num_active != num_ranks:
         raise UnprotectedError(f"only {num_active} of {num_ranks} workers run {identity()}")
     policy = settings.policy()
     logger.info("safe sampler active on %d/%d workers, policy %s", num_active, num_ranks, policy)
-    return result
+    kv_cache.zero_new_blocks(kv_config)
+    return kv_config
+
+
+def initialize_from_config(stock: Callable[..., Any], executor: Any, kv_configs: list[Any]) -> Any:
+    """The workers' side of zeroing. `protect_workers` sees to the scheduler's."""
+    if generates(executor.vllm_config):
+        for kv_config in kv_configs:
+            kv_cache.zero_new_blocks(kv_config)
+    return stock(executor, kv_configs)
 
 
 def protect_scheduler(stock: Callable[..., Any], core: Any) -> Any:

@@ -34,24 +34,47 @@ def to_exception(stock: Callable[..., Exception], error: Any) -> Exception:
     return _BY_NAME[error.code](error.message) if error.code in _BY_NAME else stock(error)
 
 
+def create_error_response(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Chat streams call every `GenerationError` internal, whatever its status."""
+    response = stock(*args, **kwargs)
+    if response.error.message.startswith(NO_ALLOWED_TOKEN):
+        response.error.type = "BadRequestError"
+    return response
+
+
 async def responses_stream(
-    stock: Callable[..., Any], *args: Any, **kwargs: Any
+    stock: Callable[..., Any],
+    serving: Any,
+    request: Any,
+    params: Any,
+    results: AsyncIterator[Any],
+    *args: Any,
+    **kwargs: Any,
 ) -> AsyncIterator[Any]:
     """Ends the stream with an error event. Stock builds one that its own schema rejects."""
     from openai.types.responses import ResponseErrorEvent
 
+    async def past_stocks_handler() -> AsyncIterator[Any]:
+        try:
+            async for result in results:
+                yield result
+        except FaultError as fault:
+            raise _Smuggled from fault
+
     number = 0
     try:
-        async for event in stock(*args, **kwargs):
+        async for event in stock(serving, request, params, past_stocks_handler(), *args, **kwargs):
             number = event.sequence_number + 1
             yield event
-    except Exception as error:
-        fault = error if isinstance(error, FaultError) else error.__context__
-        if not isinstance(fault, FaultError):
-            raise
+    except _Smuggled as smuggled:
+        fault: Any = smuggled.__cause__
         yield ResponseErrorEvent(
             type="error", code=fault.name, message=str(fault), param=None, sequence_number=number
         )
+
+
+class _Smuggled(Exception):
+    pass
 
 
 async def responses_background(

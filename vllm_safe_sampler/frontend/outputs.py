@@ -8,7 +8,7 @@ from typing import Any
 
 from typing_extensions import override
 from vllm.outputs import CompletionOutput
-from vllm.v1.engine.output_processor import OutputProcessor, RequestState
+from vllm.v1.engine.output_processor import OutputProcessor, RequestOutputCollector, RequestState
 
 from vllm_safe_sampler.frontend.metrics import COUNTERS
 from vllm_safe_sampler.messages import ERROR_NAMES, INVALID_LOGITS
@@ -84,6 +84,8 @@ class SafeOutputProcessor(OutputProcessor):
                 reply.marked = True
             if output.error is not None and output.error.code in ERROR_NAMES:
                 self._count(output.error.code, 1)
+                if state.queue is not None:
+                    adopt(state.queue, _TokensBeforeError)
                 if output.error.code == INVALID_LOGITS and not tally.during_weight_update:
                     self.on_invalid_logits(tally.engine_rank)
 
@@ -104,3 +106,23 @@ class _MarkingState(RequestState):
         output = super()._new_completion_output(*args, **kwargs)
         output.safe_sampler = self.mark
         return output
+
+
+class _TokensBeforeError(RequestOutputCollector):
+    """Stock lets an error replace the good tokens that a slow reader has not yet taken."""
+
+    error: Exception | None = None
+
+    @override
+    def put(self, output: Any) -> None:
+        if isinstance(output, Exception) and self.output is not None:
+            self.error = output
+        else:
+            super().put(output)
+
+    @override
+    def get_nowait(self) -> Any:
+        """The reader tries this before it waits."""
+        if self.error is not None and self.output is None:
+            raise self.error
+        return super().get_nowait()

@@ -1,7 +1,7 @@
 """Adds our mark to replies and our header to errors, on every HTTP route at once."""
 
 import json
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from typing import Any
 
 from starlette.datastructures import MutableHeaders
@@ -29,47 +29,60 @@ class ReplyMiddleware:
         reply = Reply()
         token = current_reply.set(reply)
         try:
-            await self.app(scope, receive, _Sender(scope, reply, send))
+            await self.app(scope, receive, editing_send(scope, reply, send))
         finally:
             current_reply.reset(token)
 
 
-class _Sender:
-    def __init__(self, scope: Scope, reply: Reply, send: Send) -> None:
-        self.scope, self.reply, self.send = scope, reply, send
-        self.held_start: Message | None = None
+def editing_send(scope: Scope, reply: Reply, send: Send) -> Send:
+    held_start: Message | None = None
+    in_body = False
 
-    async def __call__(self, message: Message) -> None:
+    # Not a coroutine: this is all that a chunk of a healthy stream pays.
+    def forward(message: Message) -> Awaitable[None]:
+        return send(message) if in_body and not reply.marked else edit(message)
+
+    async def edit(message: Message) -> None:
+        nonlocal held_start, in_body
         if message["type"] == "http.response.start":
             is_json = "json" in MutableHeaders(scope=message).get("content-type", "")
-            if is_json and (self.reply.marked or message["status"] >= 400):
-                self.held_start = message  # Its headers depend on the body.
+            if is_json and (reply.marked or message["status"] >= 400):
+                held_start = message  # Its headers depend on the body.
                 return
-        elif start := self.held_start:
-            self.held_start = None
-            self._finish(start, message)
-            await self.send(start)
-        elif self.reply.marked and message.get("body"):
-            message["body"] = b"\n".join(map(self._marked_event, message["body"].split(b"\n")))
-        await self.send(message)
+        elif held_start:
+            _edit_whole_reply(scope, reply, held_start, message)
+            await send(held_start)
+            held_start = None
+        elif message.get("body"):
+            lines = message["body"].split(b"\n")
+            message["body"] = b"\n".join(_marked_event(line, reply) for line in lines)
+        in_body = True
+        await send(message)
 
-    def _finish(self, start: Message, message: Message) -> None:
-        headers, body = MutableHeaders(scope=start), message["body"]
-        if start["status"] < 400:
-            message["body"] = _marked(body, self.reply)
-            headers["content-length"] = str(len(message["body"]))
-        elif f'"{NO_ALLOWED_TOKEN}: '.encode() in body or (
-            f'"{INVALID_LOGITS}: '.encode() in body and not self._replica_is_broken()
-        ):
-            headers["x-should-retry"] = "false"
+    return forward
 
-    def _marked_event(self, line: bytes) -> bytes:
-        if not line.startswith(_EVENT_DATA + b"{"):
-            return line
-        return _EVENT_DATA + _marked(line.removeprefix(_EVENT_DATA), self.reply)
 
-    def _replica_is_broken(self) -> bool:
-        return bool(self.scope["app"].state.engine_client.safe_sampler_canary.failing)
+def _edit_whole_reply(scope: Scope, reply: Reply, start: Message, message: Message) -> None:
+    headers, body = MutableHeaders(scope=start), message["body"]
+    if start["status"] < 400:
+        message["body"] = _marked(body, reply)
+        headers["content-length"] = str(len(message["body"]))
+    elif f'"{NO_ALLOWED_TOKEN}: '.encode() in body or (
+        f'"{INVALID_LOGITS}: '.encode() in body and not _replica_is_broken(scope)
+    ):
+        headers["x-should-retry"] = "false"
+
+
+def _replica_is_broken(scope: Scope) -> bool:
+    """Then a retry may reach a better one."""
+    client = scope["app"].state.engine_client
+    return client is not None and bool(client.safe_sampler_canary.failing)
+
+
+def _marked_event(line: bytes, reply: Reply) -> bytes:
+    if not line.startswith(_EVENT_DATA + b"{"):
+        return line
+    return _EVENT_DATA + _marked(line.removeprefix(_EVENT_DATA), reply)
 
 
 def _marked(document: bytes, reply: Reply) -> bytes:
@@ -85,6 +98,6 @@ def _marked(document: bytes, reply: Reply) -> bytes:
         for choice in body["choices"]:
             if mark := total if beams else by_index.get(choice["index"], total):
                 choice["safe_sampler"] = mark
-    elif "error" not in body or body["error"] is None:
+    elif not body.get("error"):
         body.get("response", body)["safe_sampler"] = total
     return json.dumps(body, separators=(",", ":")).encode()

@@ -2,12 +2,22 @@
 
 from typing import Any
 
+import numpy as np
 import torch
 import triton.backends
+import wrapt
 from vllm.platforms.cpu import CpuPlatform
 
 # vLLM disables Triton unless it sees one active driver, though the interpreter uses none.
 triton.backends.backends["nvidia"].driver.is_active = staticmethod(lambda: True)
+
+
+@wrapt.patch_function_wrapper("triton.runtime.interpreter", "ReduceOps.min_max")
+def _tolerate_all_nan(stock: Any, _: Any, args: Any, kwargs: Any) -> Any:
+    """A GPU's argmax of NaNs gives some index. NumPy's raises, which would slander policy `off`."""
+    if kwargs.get("idx_reduce_op") is np.nanargmax:
+        kwargs["idx_reduce_op"] = lambda values, **how: np.fmax(values, -np.inf).argmax(**how)
+    return stock(*args, **kwargs)
 
 
 class NoGpuPlatform(CpuPlatform):
@@ -15,7 +25,7 @@ class NoGpuPlatform(CpuPlatform):
 
     @classmethod
     def import_kernels(cls) -> None:
-        torch.ops._C.init_cpu_memory_env = lambda numa_nodes: None
+        vars(torch.ops._C)["init_cpu_memory_env"] = lambda numa_nodes: None
 
     @classmethod
     def device_control_id_to_physical_device_id(cls, device_id: str) -> int:

@@ -49,6 +49,23 @@ class SafeModelRunner(GPUModelRunner):
             adopt(self.rejection_sampler, SafeRejectionSampler).batch_sharded = sharded
 
     @override
+    def load_model(self, *args: Any, **kwargs: Any) -> None:
+        """Loading again builds new samplers, which would be unprotected."""
+        if self.sampler is not None:
+            self.masked_token_ids, fuses = self.sampler.masked_token_ids, self.sampler.fuses
+        super().load_model(*args, **kwargs)
+        self.protect_sampling()
+        if self.sampler is not None:
+            self.sampler.fuses = fuses
+        self.worker.safe_sampler_findings.scan_model()
+
+    @override
+    def on_target_weights_replaced(self) -> None:
+        """Reached by `reload_weights` and by `finish_weight_update`."""
+        super().on_target_weights_replaced()
+        self.worker.safe_sampler_findings.scan_model()
+
+    @override
     def sample_tokens(self, grammar_output: Any) -> Any:
         result = super().sample_tokens(grammar_output)
         output = getattr(result, "output", result)  # KV checksums wrap it.

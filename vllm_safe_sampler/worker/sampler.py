@@ -25,6 +25,8 @@ class SafeSampler(Sampler):
     A step's verdicts leave in `SamplerOutput.num_nans`, which vLLM copies to the host for us.
     """
 
+    _verdicts: torch.Tensor | None = None  # This step's, once its logits have been judged.
+
     def set_up(self, masked_token_ids: torch.Tensor | None, has_custom_processors: bool) -> None:
         """Stands in for `__init__`: vLLM builds the sampler, and we adopt it."""
         self.kernels: ModuleType = kernels
@@ -73,8 +75,7 @@ class SafeSampler(Sampler):
         return self._verdicts
 
     def end_step(self) -> torch.Tensor | None:
-        verdicts: torch.Tensor | None = getattr(self, "_verdicts", None)
-        self._verdicts: torch.Tensor | None = None
+        verdicts, self._verdicts = self._verdicts, None
         self._rows_rechecked = 0
         # True between steps makes batch-sharded sampling gather the verdicts.
         # During a step it would make the stock sampler count NaNs as well.
@@ -112,7 +113,7 @@ class SafeSampler(Sampler):
         *context: Any,
         return_logprobs: bool = False,
     ) -> tuple[torch.Tensor, torch.Tensor]:
-        batch = (slots, idx_mapping, idx_mapping_np, pos, *context)
+        batch: tuple[Any, ...] = (slots, idx_mapping, idx_mapping_np, pos, *context)
         # The fused kernel never writes out the processed logits.
         if not self.fuses or (return_logprobs and self.logprobs_mode in PROCESSED_LOGPROBS_MODES):
             return super().sample(logits, *batch, return_logprobs=return_logprobs)

@@ -21,15 +21,18 @@ def protect(wrapper: Any, fuse_on_gpu: bool) -> RankStatus:
     from vllm.platforms import current_platform
     from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 
+    from vllm_safe_sampler.worker.findings import WeightFindings
     from vllm_safe_sampler.worker.runner import SafeModelRunner
 
     worker = wrapper.worker
     if not isinstance(worker.model_runner, GPUModelRunner):
         raise UnprotectedError(f"{type(worker.model_runner).__name__} has a sampler of its own")
+    if not hasattr(worker, "_weight_update_active"):
+        raise UnprotectedError(f"{type(worker).__name__} is not one of vLLM's workers")
     runner = adopt(worker.model_runner, SafeModelRunner)
     runner.worker = worker
     runner.protect_sampling()
-    worker.safe_sampler_findings = list
+    worker.safe_sampler_findings = WeightFindings(runner, worker.rank)
     can_fuse = runner.sampler is None or _prepare_kernels(runner, fuse_on_gpu)
     has_bfloat16 = torch.bfloat16 in current_platform.supported_dtypes
     return RankStatus(vllm_safe_sampler.__version__, can_fuse, has_bfloat16)

@@ -38,7 +38,7 @@ class Finding:
 
 class _Weight(NamedTuple):
     name: str
-    values: torch.Tensor
+    values: Any  # A tensor, once `_readable` has passed it.
     layer: Any
 
 

@@ -1,5 +1,7 @@
-"""Plants faults in running workers. It is alone in its folder, which Ray nodes get on their path."""
+"""Plants faults in running workers. Ray nodes get this folder, and only this, on their path."""
 
+import gc
+import itertools
 import json
 import random
 
@@ -15,7 +17,8 @@ class Faults:
         options = json.loads(description)
         vars(self).setdefault("undo_faults", [])
         self.struck = vars(self).get("struck", [])
-        if options.pop("rank", self.rank) == self.rank:
+        here = self.rank, self.parallel_config.data_parallel_index
+        if (options.pop("rank", here[0]), options.pop("engine", here[1])) == here:
             getattr(self, f"plant_{options.pop('kind')}")(**options)
 
     def cure(self):
@@ -24,10 +27,21 @@ class Faults:
             self.undo_faults.pop()()
         return vars(self).pop("struck", [])
 
+    def count_objects(self, class_name):
+        gc.collect()
+        return sum(type(it).__name__ == class_name for it in gc.get_objects())
+
+    def faulty_model(self, draft):
+        return self.model_runner.get_draft_model() if draft else self.model_runner.get_model()
+
+    def plant_stale_kv(self):
+        """What requests that were cancelled after a fault leave in the free blocks."""
+        for cache in self.model_runner.kv_caches:
+            cache[1:] = torch.nan  # Block 0 is padding, and is never handed out.
+
     def plant_head(self, rows, value="nan", draft=False):
         """Sets rows of this rank's share of `lm_head`: a list of them, or "all"."""
-        runner = self.model_runner
-        weight = (runner.get_draft_model() if draft else runner.get_model()).lm_head.weight.data
+        weight = self.faulty_model(draft).lm_head.weight.data
         saved = weight.clone()
         weight[slice(None) if rows == "all" else rows] = float(value)
         self.undo_faults.append(lambda: weight.copy_(saved))
@@ -59,13 +73,13 @@ class Faults:
         self.undo_faults += [lambda: delattr(runner, "prepare_inputs")]
         self.undo_faults += [lambda: delattr(layer, "forward")]
 
-    def plant_logit(self, step, token, value="nan"):
-        """Sets one logit of every row, in one step from now."""
-        model, calls = self.model_runner.get_model(), iter(range(10**9))
+    def plant_logit(self, token, step=None, value="nan", draft=False):
+        """Sets one logit of every row: in the given step from now, or in all."""
+        model, calls = self.faulty_model(draft), itertools.count()
 
         def compute_logits(*args, **kwargs):
             logits = type(model).compute_logits(model, *args, **kwargs)
-            if next(calls) == step:
+            if step in (None, next(calls)):
                 logits[:, token] = float(value)
             return logits
 

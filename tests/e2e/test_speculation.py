@@ -1,0 +1,84 @@
+"""Speculative decoding. The target drafts for itself, so that most drafts are accepted."""
+
+import pytest
+
+from tests.support.offline import engine, fault, generate
+from tests.support.tiny import POISON
+
+pytestmark = pytest.mark.engine
+
+RETRIED = {"repaired_steps": 0, "retries": 1}
+
+
+@pytest.fixture(scope="module", params=[True, False], ids=["async", "sync"])
+def llm(request, tiny_llama):
+    drafts = {
+        "method": "draft_model",
+        "model": tiny_llama.path,
+        "num_speculative_tokens": 3,
+        "draft_sample_method": "probabilistic",
+    }
+    with engine(tiny_llama.path, speculative_config=drafts, async_scheduling=request.param) as llm:
+        yield llm
+
+
+def regex(pattern):
+    from vllm.sampling_params import StructuredOutputsParams
+
+    return StructuredOutputsParams(regex=pattern)
+
+
+def test_one_off_fault_heals_beside_a_neighbour(llm, tiny_llama):
+    with fault(llm, "attention", steps=[2]):
+        outputs = generate(llm, ["hello", "world"], 12, logprobs=0)
+    assert [it.token_ids for it in outputs] == [
+        tiny_llama.greedy(p, 12) for p in ("hello", "world")
+    ]
+    assert [len(it.logprobs) for it in outputs] == [12, 12]
+    assert sorted(bool(it.safe_sampler) for it in outputs) == [False, True]
+
+
+def test_repairs_count_only_rows_whose_token_is_used(llm, tiny_llama):
+    damaged = tiny_llama.greedy("hello", 3)[2:]  # So the draft is wrong there.
+    with fault(llm, "head", rows=damaged):
+        (output,) = generate(llm, "hello", 7)
+    assert output.token_ids == tiny_llama.greedy("hello", 7, banned=damaged)
+    assert output.safe_sampler == {"repaired_steps": 7, "retries": 1}
+
+
+def test_accepted_drafts_before_an_empty_row_are_kept(llm, tiny_llama):
+    tokens = tiny_llama.greedy("hello", 3)
+    from vllm import SamplingParams
+
+    params = SamplingParams(temperature=0, allowed_token_ids=tokens)
+    # After all three tokens, each allowed token would complete a bad word.
+    params._bad_words_token_ids = [[*tokens, token] for token in tokens]
+    (output,) = llm.generate("hello", params, use_tqdm=False)[0].outputs
+    assert output.token_ids == tokens
+    assert output.stop_reason.startswith("no_allowed_token: at output position 3")
+    params.max_tokens = 3
+    assert llm.generate("hello", params, use_tqdm=False)[0].outputs[0].finish_reason == "length"
+
+
+def test_nan_draft_logits_do_not_change_the_distribution(llm, tiny_llama):
+    # With top_k=1 the target's distribution is a point, so any disturbance shows.
+    with fault(llm, "head", rows="all", draft=True):
+        (output,) = generate(llm, "hello", 6, temperature=1.0, top_k=1)
+    assert (output.token_ids, output.safe_sampler) == (tiny_llama.greedy("hello", 6), None)
+
+
+def test_a_draft_that_poisons_the_target_does_not_fail_the_request(llm, tiny_llama):
+    with fault(llm, "logit", token=tiny_llama.poison_id, value=1000, draft=True):
+        (output,) = generate(llm, "hello", 10)
+    assert (output.token_ids, output.safe_sampler) == (tiny_llama.greedy("hello", 10), RETRIED)
+
+
+def test_grammar_state_survives_a_retry(llm):
+    (twin,) = generate(llm, "hello", 8, structured_outputs=regex("[a-f]{6}[0-9]{20}"))
+    with fault(llm, "attention", steps=[2]):
+        (output,) = generate(llm, "hello", 8, structured_outputs=regex("[a-f]{6}[0-9]{20}"))
+    assert (output.token_ids, output.safe_sampler) == (twin.token_ids, RETRIED)
+
+
+def test_lasting_fault_ends_its_request(llm):
+    assert generate(llm, "hi" + POISON)[0].stop_reason.startswith("invalid_logits")

@@ -1,0 +1,55 @@
+"""Scans weights whenever they change, and remembers what it found for later log lines."""
+
+from typing import Any
+
+from typing_extensions import override
+from vllm.lora.worker_manager import WorkerLoRAManager
+
+from vllm_safe_sampler.seams import adopt, logger
+from vllm_safe_sampler.worker.weights import Finding, scan_lora, scan_model
+
+
+class WeightFindings:
+    def __init__(self, runner: Any, rank: int) -> None:
+        self._runner, self._rank = runner, rank
+        self._in_model: list[str] = []
+        self._in_adapters: dict[int, list[str]] = {}
+        if runner.lora_config:
+            adopt(runner.lora_manager, _ScanningLoraManager).findings = self
+        self.scan_model()
+
+    def __call__(self) -> list[str]:
+        """The findings in whatever is loaded now."""
+        return self._in_model + [it for found in self._loaded_adapters().values() for it in found]
+
+    def scan_model(self) -> None:
+        self._in_model = self._report(scan_model(self._runner.get_model()), "the model")
+        if (draft := self._runner.get_draft_model()) is not None:
+            self._in_model += self._report(scan_model(draft), "the draft model")
+
+    def scan_adapter(self, request: Any, adapter: Any) -> None:
+        self._in_adapters = self._loaded_adapters()
+        self._in_adapters.pop(request.lora_int_id, None)
+        if found := self._report(scan_lora(adapter), f"adapter {request.lora_name!r}"):
+            self._in_adapters[request.lora_int_id] = found
+
+    def _loaded_adapters(self) -> dict[int, list[str]]:
+        loaded = self._runner.lora_manager.list_adapters() if self._in_adapters else ()
+        return {key: found for key, found in self._in_adapters.items() if key in loaded}
+
+    def _report(self, findings: list[Finding], owner: str) -> list[str]:
+        lines = [f"rank {self._rank}, {owner}: {finding}" for finding in findings]
+        for line in lines:
+            logger.warning("safe sampler: non-finite weights on %s", line)
+        return lines
+
+
+class _ScanningLoraManager(WorkerLoRAManager):
+    findings: WeightFindings
+
+    @override
+    def _load_adapter(self, lora_request: Any) -> Any:
+        """Reached by `add_lora`, and by a step that loads an adapter on demand."""
+        adapter = super()._load_adapter(lora_request)
+        self.findings.scan_adapter(lora_request, adapter)
+        return adapter
