@@ -1,0 +1,118 @@
+"""Each kind of fault, planted in a checkpoint and found on a real engine."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+from transformers import LlamaConfig
+
+from tests.models import checkpoints
+from tests.patches.models import counting_model, make_tokenizer
+from vllm_safe_sampler.doctor import probes
+
+pytestmark = pytest.mark.engine
+
+
+def edit(path, change):
+    weights = load_file(path / "model.safetensors")
+    change(weights)
+    save_file(weights, path / "model.safetensors")
+
+
+def test_a_healthy_model_has_transformers_peaks(doctor, tmp_path):
+    checkpoint = checkpoints.mpt(tmp_path)
+    code, report = doctor(tmp_path, "--dtype=float32", "--prompt", "Hello, my name is")
+    assert (code, report["healthy"], report["cause"]) == (0, True, None)
+    examined = report["examined"]
+    lengths = {it["probe"]: it["prompt_length"] for it in examined["answers"]}
+    assert list(lengths) == ["prompt", "short", "code", "chat", "long"]
+    assert lengths["long"] == 128 - 2
+
+    peaks = []
+    for module in checkpoint.model.transformer.blocks[1].modules():
+        module.register_forward_hook(lambda _, args, output: peaks.append(output[0].abs().max()))
+    prompts = [it.body["prompt"] for it in probes.built_in(checkpoint.tokenizer, 128, on_cpu=True)]
+    prompts.insert(0, checkpoint.tokenizer.encode("Hello, my name is"))
+    for prompt, answer in zip(prompts, examined["answers"], strict=True):
+        checkpoint.model(torch.tensor([prompt + answer["token_ids"][:-1]]))
+    (layer,) = (it for it in examined["layers"] if it["name"] == "transformer.blocks.1")
+    assert layer["peak"] == pytest.approx(max(peaks).item(), rel=1e-3)
+
+
+def test_the_command_finds_the_rank_and_rows_of_bad_weights(tmp_path):
+    checkpoints.mpt(tmp_path)
+    name = "transformer.blocks.1.ffn.up_proj"
+    edit(tmp_path, lambda weights: weights[f"{name}.weight"][300:303].fill_(torch.nan))
+    (tmp_path / "serve.yaml").write_text("tensor-parallel-size: 2\nport: 8001\n")
+    command = [sys.executable, "-m", "vllm_safe_sampler.doctor", tmp_path, "--no-gpu"]
+    result = subprocess.run(
+        [*command, "--config", tmp_path / "serve.yaml"], capture_output=True, text=True, check=False
+    )
+    assert result.returncode == 1, result.stderr
+    assert f"rank 1: {name}.weight: 384 NaN in rows 300-302" in result.stdout
+    assert f"first NaN in {name} (rank 1, prompt position 0)" in result.stdout
+    assert "rank 0" not in result.stdout
+    assert result.stdout.splitlines()[-1].startswith("Fault. Replace the checkpoint")
+    assert "Scanning the weights" in result.stderr
+    assert "INFO" not in result.stdout + result.stderr
+
+
+def test_weights_that_the_config_expects_and_the_checkpoint_lacks(doctor, tmp_path):
+    checkpoints.internlm(tmp_path, bias=True)
+    lost = "layers.0.self_attn.o_proj.bias", "layers.1.self_attn.k_proj.bias", "norm.weight"
+    edit(tmp_path, lambda weights: [weights.pop(f"model.{name}") for name in lost])
+    code, report = doctor(tmp_path)
+    assert (code, report["cause"]) == (1, "missing_weights")
+    assert report["examined"]["missing_weights"] == [
+        "model.layers.0.self_attn.o_proj.bias",
+        "model.layers.1.self_attn.qkv_proj.bias.k",
+        "model.norm.weight",
+    ]
+
+
+def test_a_weight_too_large_for_float16_under_policy_off(doctor, tmp_path):
+    checkpoints.internlm(tmp_path)
+    edit(tmp_path, lambda weights: weights["lm_head.weight"][7, :1].fill_(1e5))
+    code, report = doctor(tmp_path, "--dtype=half", "--safe-sampler-policy=off")
+    assert (code, report["cause"]) == (1, "weight_overflow")
+    assert report["recommendation"].startswith("Serve with --dtype bfloat16")
+    (weight,) = report["examined"]["bad_weights"]
+    assert (weight["rows"], weight["rows_are_tokens"]) == ([[7, 7]], True)
+
+
+def test_the_adapter_that_a_request_names(doctor, tiny_llama, tmp_path):
+    checkpoints.internlm(
+        tmp_path / "model", hidden_size=64, num_attention_heads=2, num_key_value_heads=2
+    )
+    adapter = tiny_llama.save_lora(tmp_path / "adapter", "nan")
+    (tmp_path / "body.json").write_text(json.dumps({"model": "tuned", "prompt": ["Hi", "Ho"]}))
+    options = "--enable-lora", f"--lora-modules=tuned={adapter}"
+    code, report = doctor(tmp_path / "model", *options, "--request", tmp_path / "body.json")
+    assert code == 1
+    assert report["recommendation"].startswith("Replace the adapter 'tuned'")
+    faulty = [it["probe"] for it in report["examined"]["answers"] if it["first_bad_output"]]
+    assert faulty == ["request 1", "request 2"]
+
+
+def test_a_fault_that_does_not_come_back(doctor, tmp_path, monkeypatch):
+    from vllm.model_executor.layers.attention import Attention
+
+    counting_model(LlamaConfig).save_pretrained(tmp_path)
+    make_tokenizer().save_pretrained(tmp_path)
+    stock, struck = Attention.forward, []
+
+    def flaky(layer, query, *args, **kwargs):
+        output = stock(layer, query, *args, **kwargs)
+        if len(query) == 3 and "forward" in vars(layer) and not struck:
+            struck.append(output[2].fill_(torch.nan))
+        return output
+
+    monkeypatch.setattr(Attention, "forward", flaky)
+    code, report = doctor(tmp_path, "--prompt", "w1 w2 w3")
+    assert (code, report["cause"]) == (1, "transient")
+    answer = report["examined"]["answers"][0]
+    assert answer["token_ids"] == [4, 5, 6, 7, 8]
+    assert (answer["first_bad_output"]["module_type"], answer["healed"]) == ("Attention", True)

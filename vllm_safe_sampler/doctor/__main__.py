@@ -1,0 +1,144 @@
+"""Finds out why a model gives NaN: runs it as vLLM would serve it, and watches every module."""
+
+import argparse
+import contextlib
+import json
+import os
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import rich.progress
+from rich.console import Console
+from rich.markup import escape
+
+from vllm_safe_sampler import serve, settings
+from vllm_safe_sampler.doctor import display, isolation, probes
+from vllm_safe_sampler.doctor.diagnosis import Diagnosis, diagnose
+from vllm_safe_sampler.doctor.results import CannotRunError, Job, Probe, Progress
+
+HEALTHY, FAULT, COULD_NOT_RUN, INTERRUPTED = 0, 1, 2, 130
+_UNWRAPPED = 1000  # In a file or a pipe, each finding stays on one line.
+
+
+def main(argv: list[str] | None = None) -> int:
+    parser = _parser()
+    ours, vllm_args = parser.parse_known_args(argv)
+    if not vllm_args:
+        parser.error("name the MODEL to examine")
+    stderr = Console(stderr=True)
+    try:
+        _apply_settings(ours)
+        job = Job(vllm_args, _users_probes(ours), ours.against)
+        with _progress(stderr) as progress:
+            diagnosis = _diagnose(job, progress)
+    except CannotRunError as error:
+        stderr.print(display.plain(f"The doctor could not run: {error}"), soft_wrap=True)
+        return COULD_NOT_RUN
+    except KeyboardInterrupt:
+        return INTERRUPTED
+    if ours.json:
+        print(json.dumps(diagnosis, default=display.as_json, indent=2))
+    else:
+        display.show(Console(width=None if sys.stdout.isatty() else _UNWRAPPED), diagnosis)
+    return HEALTHY if diagnosis.healthy else FAULT
+
+
+def _diagnose(job: Job, progress: Progress) -> Diagnosis:
+    progress("Starting vLLM", None)
+    examined = isolation.examine(job, progress)
+    if job.against is None:
+        return diagnose(examined)
+    progress("Starting vLLM for the comparison", None)
+    job = Job(job.vllm_args, examined.probes, job.against, is_reference=True)
+    return diagnose(examined, isolation.examine(job, progress))
+
+
+def _apply_settings(ours: argparse.Namespace) -> None:
+    if ours.policy is not None:
+        os.environ[settings.POLICY] = ours.policy
+    if ours.no_gpu:
+        os.environ[settings.NO_GPU] = "1"
+    try:
+        settings.current()
+    except ValueError as error:
+        raise CannotRunError(str(error)) from error
+
+
+def _users_probes(ours: argparse.Namespace) -> list[Probe]:
+    if ours.prompt is not None:
+        return [probes.from_prompt(ours.prompt)]
+    if ours.request is not None:
+        return [Probe("request", _read_body(ours.request), is_users=True)]
+    return []
+
+
+def _read_body(path: str) -> dict[str, Any]:
+    try:
+        # As bytes, json reads UTF-8, -16 and -32, with or without a byte order mark.
+        body = json.loads(sys.stdin.buffer.read() if path == "-" else Path(path).read_bytes())
+    except OSError as error:
+        raise CannotRunError(f"cannot read {path}: {error.strerror}") from error
+    except (ValueError, RecursionError) as error:
+        raise CannotRunError(f"{path} is not valid JSON: {error}") from error
+    if not isinstance(body, dict) or not body.keys() & {"prompt", "messages"}:
+        raise CannotRunError(
+            f"{path} must hold one request to /v1/completions or /v1/chat/completions: "
+            'an object with "prompt" or "messages"'
+        )
+    return body
+
+
+@contextlib.contextmanager
+def _progress(console: Console) -> Iterator[Progress]:
+    """A live bar on a terminal, and one line for each stage in a log."""
+    columns = (
+        rich.progress.TextColumn("{task.description}"),
+        rich.progress.BarColumn(),
+        rich.progress.TimeElapsedColumn(),
+    )
+    live = console.is_interactive
+    with rich.progress.Progress(*columns, console=console, transient=True, disable=not live) as bar:
+        stage, task = None, bar.add_task("")
+
+        def report(new_stage: str, done: float | None) -> None:
+            nonlocal stage, task
+            if new_stage != stage:
+                stage, text = new_stage, display.plain(new_stage)
+                bar.remove_task(task)
+                task = bar.add_task(escape(text.plain), total=None if done is None else 1)
+                if not live:
+                    console.print(text, soft_wrap=True)
+            bar.update(task, completed=done)
+
+        yield report
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="python -m vllm_safe_sampler.doctor",
+        usage="%(prog)s MODEL [vllm serve options] [--prompt TEXT | --request BODY.json] "
+        "[--against DTYPE_OR_CHECKPOINT] [--json] [--no-gpu]",
+        description=__doc__,
+        epilog="Other arguments are those of `vllm serve`: give the ones that your server has. "
+        "Exits with 0 if the model is healthy, 1 for a fault, and 2 if it could not run.",
+        allow_abbrev=False,
+        parents=[serve._parser()],
+    )
+    own = parser.add_mutually_exclusive_group()
+    own.add_argument("--prompt", metavar="TEXT", help="a prompt to try besides the built-in ones")
+    own.add_argument(
+        "--request", metavar="BODY.json", help="a completion or chat request; - is standard input"
+    )
+    parser.add_argument(
+        "--against",
+        metavar="DTYPE_OR_CHECKPOINT",
+        help="run this too, and show where the answers part and which of them loop",
+    )
+    parser.add_argument("--json", action="store_true", help="print the diagnosis as JSON")
+    return parser
+
+
+if __name__ == "__main__":
+    sys.exit(main())

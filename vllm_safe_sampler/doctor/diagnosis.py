@@ -1,0 +1,143 @@
+"""From what was seen to one recommendation. The causes are tried from the most certain down."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from vllm_safe_sampler.doctor.comparison import Comparison, compare
+from vllm_safe_sampler.doctor.results import Examination
+from vllm_safe_sampler.messages import NO_ALLOWED_TOKEN
+
+LOW_HEADROOM = 4
+
+
+@dataclass(frozen=True)
+class Diagnosis:
+    healthy: bool
+    cause: str | None
+    recommendation: str
+    examined: Examination
+    reference: Examination | None
+    comparisons: list[Comparison]
+
+
+def diagnose(examined: Examination, reference: Examination | None = None) -> Diagnosis:
+    comparisons = compare(examined, reference) if reference else []
+    for cause, recommendation in _faults(examined, reference, comparisons):
+        return Diagnosis(False, cause, recommendation, examined, reference, comparisons)
+    return Diagnosis(
+        True, None, _when_healthy(examined, reference), examined, reference, comparisons
+    )
+
+
+def _faults(
+    examined: Examination, reference: Examination | None, comparisons: list[Comparison]
+) -> Iterator[tuple[str, str]]:
+    yield from _weight_faults(examined)
+    if examined.faulty_answers:
+        yield _activation_fault(examined, reference)
+    for answer in examined.answers:
+        if answer.error and answer.error.startswith(NO_ALLOWED_TOKEN):
+            yield "constraints", f"The model is fine, but the request is not: {answer.error}"
+        elif answer.error:
+            yield "request_error", f"Every module's output was finite, yet: {answer.error}"
+    # After a near tie either side may wander into a loop, so one such case proves nothing.
+    alone = [it for it in comparisons if it.loops and not it.reference_loops]
+    if (
+        reference
+        and _is_sound(reference)
+        and (len(alone) > 1 or any(not it.near_tie for it in alone))
+    ):
+        yield "loops", f"{_switch(examined, reference)}: it does not loop where this model does."
+
+
+def _weight_faults(examined: Examination) -> Iterator[tuple[str, str]]:
+    if missing := examined.missing_weights:
+        cure = (
+            "If the model has no such biases, turn them off in config.json or with --hf-overrides."
+            if all(".bias" in name for name in missing)
+            else "Download or export the checkpoint again, with its own config.json."
+        )
+        yield "missing_weights", f"The checkpoint lacks weights that its config expects. {cure}"
+    if not (bad := examined.bad_weights):
+        return
+    if examined.weights_beyond_dtype and not any(it.num_nans for it in bad):
+        yield (
+            "weight_overflow",
+            f"Serve with --dtype {examined.wider_dtype}: the checkpoint is sound, but "
+            f"{examined.weights_beyond_dtype[0]} holds values beyond float16.",
+        )
+    owner = f"adapter {bad[0].adapter!r}" if bad[0].adapter else "checkpoint"
+    yield (
+        "bad_weights",
+        f"Replace the {owner}: {bad[0].tensor} is not finite, and no setting cures that. "
+        "Download it again, or go back to before training or quantisation spoiled it.",
+    )
+
+
+def _activation_fault(examined: Examination, reference: Examination | None) -> tuple[str, str]:
+    faulty = examined.faulty_answers
+    outputs = [it.first_bad_output for it in faulty if it.first_bad_output]
+    first, wider = outputs[0], examined.wider_dtype
+    if all(answer.healed for answer in faulty):
+        return "transient", (
+            f"Test the hardware of rank {first.ranks[0]}: the fault in {first.module} was gone "
+            "when the same tokens were computed again."
+        )
+    if all((it.position or 0) >= examined.trained_length for it in outputs):
+        return "context_length", (
+            f"Serve with --max-model-len {examined.trained_length}: the model fails only beyond "
+            "the length that it was made for."
+        )
+    if reference and _is_sound(reference):
+        overflow = examined.dtype == "float16" and reference.model == examined.model
+        cause = "overflow" if overflow else "activations"
+        return cause, f"{_switch(examined, reference)}: there, every probe stayed finite."
+    tried_wider = (
+        reference and reference.faulty_answers and reference.dtype_max > examined.dtype_max
+    )
+    if examined.dtype == "float16" and not tried_wider:
+        return "overflow", (
+            f"Serve with --dtype {wider}: float16 ends at 65,504, and the weights are sound but "
+            f"{first.module} is not finite. Add --against {wider} to confirm it."
+        )
+    if examined.kv_cache_dtype.startswith(("fp8", "int", "nvfp")):
+        step = "Serve with --kv-cache-dtype auto"
+    elif examined.quantization:
+        step = f"Try --against the checkpoint from before {examined.quantization} quantisation"
+    elif first.module_type.endswith("Attention"):
+        step = "Try another --attention-backend"
+    elif wider and not tried_wider:
+        step = f"Try --dtype {wider}"
+    else:
+        step = "Try another checkpoint of this model, and if it fails too, report this to vLLM"
+    return "activations", f"{step}: the weights are finite, and {first.module} is not."
+
+
+def _when_healthy(examined: Examination, reference: Examination | None) -> str:
+    tightest = min(examined.layers, key=lambda it: it.headroom or examined.dtype_max)
+    if examined.dtype == "float16" and tightest.headroom and tightest.headroom < LOW_HEADROOM:
+        return (
+            f"Prefer --dtype {examined.wider_dtype}: no probe failed, but {tightest.module} "
+            f"reached {1 / tightest.headroom:.0%} of float16's maximum, and a prompt may pass it."
+        )
+    if reference is None and any(answer.loop_length for answer in examined.answers):
+        return (
+            "Nothing is NaN or infinite. Small and base models loop under greedy decoding; to see "
+            "whether this one should, add --against float32 or --against its original checkpoint."
+        )
+    if any(probe.is_users for probe in examined.probes):
+        return (
+            "Change nothing here: your request ran clean. If it fails on a server, run this on "
+            "that machine with the same arguments, then try that server with --enforce-eager."
+        )
+    return "Change nothing. If one request fails, pass it with --prompt or --request."
+
+
+def _is_sound(run: Examination) -> bool:
+    return not (run.faulty_answers or run.bad_weights or run.missing_weights)
+
+
+def _switch(examined: Examination, reference: Examination) -> str:
+    if reference.model == examined.model:
+        return f"Serve with --dtype {reference.dtype}"
+    return f"Serve {reference.model} instead"

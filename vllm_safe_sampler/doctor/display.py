@@ -1,0 +1,164 @@
+"""A diagnosis for the terminal, and as JSON."""
+
+import dataclasses
+import math
+from collections.abc import Iterator
+from typing import Any
+
+from rich.console import Console, RenderableType
+from rich.padding import Padding
+from rich.table import Column, Table
+from rich.text import Text
+
+from vllm_safe_sampler.doctor.comparison import Comparison
+from vllm_safe_sampler.doctor.diagnosis import LOW_HEADROOM, Diagnosis
+from vllm_safe_sampler.doctor.results import Answer, BadOutput, Examination, Layer
+from vllm_safe_sampler.messages import position_name
+
+_MAX_LISTED, _MAX_QUOTED, _BAR_WIDTH = 10, 36, 20
+_FLOAT16_MAX = 65_504
+
+
+def as_json(value: Any) -> Any:
+    """The `default` of `json.dumps`."""
+    fields = (it.name for it in dataclasses.fields(value) if not it.metadata.get("internal"))
+    return {name: getattr(value, name) for name in fields}
+
+
+def plain(text: str, style: str = "") -> Text:
+    """Names and answers come from the checkpoint: nothing in them may drive the terminal."""
+    safe = (it if it.isprintable() or it == "\n" else ascii(it)[1:-1] for it in text)
+    return Text("".join(safe), style)
+
+
+def show(console: Console, diagnosis: Diagnosis) -> None:
+    run, reference = diagnosis.examined, diagnosis.reference
+    console.print(plain(_title(run), "bold"))
+    sections = {
+        "Weights": _weights(run),
+        "Probes": _probes(run),
+        f"Headroom below the {run.dtype} maximum, {_number(run.dtype_max)} (log scale)": _chart(
+            run, "#" if console.options.ascii_only else "━"
+        ),
+    }
+    if reference:
+        sections[f"Against {_title(reference)}"] = _against(reference, diagnosis.comparisons)
+    for heading, parts in sections.items():
+        console.print(plain(f"\n{heading}", "bold"))
+        for part in parts:
+            console.print(Padding.indent(part, 2))
+    verdict = ("Healthy.", "bold green") if diagnosis.healthy else ("Fault.", "bold red")
+    # Unwrapped, so that a flag in it can be copied and searched for.
+    console.print(
+        Text.assemble("\n", verdict, " ", plain(diagnosis.recommendation)), soft_wrap=True
+    )
+
+
+def _title(run: Examination) -> str:
+    ranks = f"{run.num_ranks} ranks" if run.num_ranks > 1 else None
+    return ", ".join(filter(None, (run.model, run.dtype, run.quantization, ranks)))
+
+
+def _weights(run: Examination) -> Iterator[RenderableType]:
+    bad = [
+        f"rank {it.rank}{f', adapter {it.adapter!r}' if it.adapter else ''}: {it.description}"
+        for it in run.bad_weights
+    ]
+    missing = [f"not in the checkpoint: {name}" for name in run.missing_weights or ()]
+    for lines in missing, bad:
+        yield from (plain(line, "red") for line in lines[:_MAX_LISTED])
+        if len(lines) > _MAX_LISTED:
+            yield plain(f"and {len(lines) - _MAX_LISTED:,} more, which --json lists")
+    if run.missing_weights is None:
+        yield plain("this loader does not say whether any are missing", "yellow")
+    if not bad and not missing:
+        yield plain("all finite" if run.missing_weights is None else "all finite, and none missing")
+
+
+def _probes(run: Examination) -> Iterator[RenderableType]:
+    table = _table("probe", Column("tokens", justify="right"), Column("result", overflow="fold"))
+    for answer in run.answers:
+        tokens = f"{answer.prompt_length:,} + {len(answer.token_ids):,}"
+        table.add_row(answer.probe, tokens, _result(answer))
+    yield table
+
+
+def _result(answer: Answer) -> Text:
+    if answer.first_bad_output:
+        result = _first_bad(answer.first_bad_output, answer.prompt_length)
+        return plain(result + ("; gone when recomputed" if answer.healed else ""), "red")
+    if answer.error:
+        return plain(answer.error, "red")
+    if answer.loop_length:
+        ending = _quoted(answer.text[-_MAX_QUOTED // 2 :])
+        return plain(f"finite, but ends in a {answer.loop_length}-token loop: {ending}", "yellow")
+    return plain(f"finite: {_quoted(answer.text)}")
+
+
+def _first_bad(output: BadOutput, prompt_length: int) -> str:
+    what = " and ".join(["NaN"] * output.has_nan + ["infinity"] * output.has_inf)
+    ranks = f"rank{'s' * (len(output.ranks) > 1)} {', '.join(map(str, output.ranks))}"
+    where = "" if output.position is None else f", {position_name(output.position, prompt_length)}"
+    return f"first {what} in {output.module} ({ranks}{where})"
+
+
+def _chart(run: Examination, block: str) -> Iterator[RenderableType]:
+    numbers = (Column(name, justify="right", no_wrap=True) for name in ("peak", "headroom"))
+    table = _table(Column("layer", overflow="fold"), *numbers, Column("", no_wrap=True))
+    for layer in run.layers:
+        table.add_row(plain(layer.name), *_headroom(layer, run.dtype_max, block))
+    yield table
+    highest = max(run.layers, key=lambda it: it.peak)
+    note = f"The peak, {_number(highest.peak)}, is in {highest.module}."
+    if highest.peak > _FLOAT16_MAX:
+        note += " float16 could not hold it."
+    yield plain(note)
+
+
+def _headroom(layer: Layer, dtype_max: float, block: str) -> tuple[str, str, Text]:
+    if not layer.is_finite:
+        return "", "none", plain("not finite", "red")
+    if layer.headroom is None:
+        return "", "", plain("")
+    length = math.ceil(_BAR_WIDTH * min(1, math.log(layer.headroom, dtype_max)))
+    bar = plain(block * length, "yellow" if layer.headroom < LOW_HEADROOM else "green")
+    return _number(layer.peak), f"{_number(layer.headroom)}x", bar
+
+
+def _against(reference: Examination, comparisons: list[Comparison]) -> Iterator[RenderableType]:
+    if reference.bad_weights or reference.missing_weights:
+        yield from _weights(reference)
+    table = _table("probe", Column("result", overflow="fold"))
+    for it, answer in zip(comparisons, reference.answers, strict=True):
+        notes = [_parting(it)]
+        if it.loops and it.reference_loops:
+            notes.append("both loop")
+        elif it.loops or it.reference_loops:
+            notes.append(f"only the {'model' if it.loops else 'reference'} loops")
+        if answer.first_bad_output:
+            bad = _first_bad(answer.first_bad_output, answer.prompt_length)
+            notes.append(f"the reference has its {bad}")
+        table.add_row(it.probe, plain("; ".join(notes)))
+    yield table
+
+
+def _parting(it: Comparison) -> str:
+    if it.parts_at is None:
+        return "the same tokens"
+    ours, theirs = ("nothing" if x is None else _quoted(x) for x in (it.token, it.reference_token))
+    tie = ", a near tie" if it.near_tie else ""
+    return f"parts at output position {it.parts_at}: {ours} where the reference has {theirs}{tie}"
+
+
+def _table(*columns: Column | str) -> Table:
+    return Table(*columns, box=None, pad_edge=False, header_style="dim")
+
+
+def _quoted(text: str) -> str:
+    return repr(text[:_MAX_QUOTED]) + "..." * (len(text) > _MAX_QUOTED)
+
+
+def _number(value: float) -> str:
+    if value >= 1e6:
+        return f"{value:.1e}"
+    return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"

@@ -1,0 +1,162 @@
+"""Starts an engine in this process, runs the probes, and gathers what every rank saw."""
+
+import asyncio
+import dataclasses
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from vllm.usage.usage_lib import UsageContext
+from vllm.v1.engine.llm_engine import LLMEngine
+from vllm.v1.executor import Executor
+
+from vllm_safe_sampler.doctor import arguments, probes
+from vllm_safe_sampler.doctor.comparison import loop_length
+from vllm_safe_sampler.doctor.rendering import Rendered, Renderer, parse_body
+from vllm_safe_sampler.doctor.results import (
+    Answer,
+    BadOutput,
+    CannotRunError,
+    Examination,
+    Job,
+    Layer,
+    Probe,
+    Progress,
+)
+from vllm_safe_sampler.doctor.tracer import keep_highest
+
+
+def examine(job: Job, progress: Progress) -> Examination:
+    # First all that can fail without loading the model.
+    for probe in job.probes:
+        parse_body(probe)
+    args = arguments.parse(job.vllm_args)
+    engine_args = arguments.engine_args(args)
+    model = engine_args.model
+    if job.against is not None:
+        reference_args = arguments.reference_args(engine_args, job.against)
+        engine_args = reference_args if job.is_reference else engine_args
+    # As the user wrote it: offline, vLLM puts a path in the place of a name.
+    name = job.against if job.is_reference and engine_args.model != model else args.model
+    config = engine_args.create_engine_config(UsageContext.OPENAI_API_SERVER)
+    if config.model_config.runner_type != "generate":
+        raise CannotRunError(f"{name} is not a model that generates text")
+    if config.model_config.skip_tokenizer_init:
+        raise CannotRunError("the probes need a tokenizer: leave out --skip-tokenizer-init")
+
+    progress(f"Loading {name} in {_name(config.model_config.dtype)}", None)
+    executor_class = Executor.get_class(config)
+    engine = LLMEngine(config, executor_class, log_stats=False, multiprocess_mode=False)
+    try:
+        progress("Scanning the weights", None)
+        engine.collective_rpc("doctor_start")
+        tried = job.probes if job.is_reference else job.probes + _built_in(engine)
+        outputs = asyncio.run(_run(engine, Renderer(engine, args), tried, job, progress))
+        return _gather(engine, str(name), outputs, engine.collective_rpc("doctor_finish"), tried)
+    finally:
+        engine.engine_core.shutdown()
+
+
+def _built_in(engine: Any) -> list[Probe]:
+    on_cpu = engine.vllm_config.device_config.device_type == "cpu"
+    return probes.built_in(engine.get_tokenizer(), engine.model_config.max_model_len, on_cpu)
+
+
+async def _run(
+    engine: Any, renderer: Renderer, tried: list[Probe], job: Job, progress: Progress
+) -> dict[str, Any]:
+    """The user's request runs by itself, and then the built-in probes as one batch."""
+    outputs: dict[str, Any] = {}
+    for is_users, label in (True, "Running your request"), (False, "Running short and long probes"):
+        batch = [r for it in tried if it.is_users == is_users for r in await renderer.render(it)]
+        if job.against is not None:
+            for request in batch:
+                request.params.logprobs = arguments.NUM_LOGPROBS
+        outputs |= _generate(engine, batch, lambda done: progress(label, done))  # noqa: B023
+    return outputs
+
+
+def _generate(
+    engine: Any, batch: list[Rendered], progress: Callable[[float], None]
+) -> dict[str, Any]:
+    """Each request's output, under the id by which the workers know it."""
+    ids = {
+        it.name: engine.add_request(it.name, it.prompt, it.params, lora_request=it.adapter)
+        for it in batch
+    }
+    outputs: dict[str, Any] = {}
+    while engine.has_unfinished_requests():
+        num_steps = max((len(it.outputs[0].token_ids) for it in outputs.values()), default=0)
+        progress(num_steps / max(it.params.max_tokens for it in batch))
+        outputs |= {output.request_id: output for output in engine.step()}
+    return {request_id: outputs[name] for name, request_id in ids.items()}
+
+
+def _gather(
+    engine: Any, name: str, outputs: dict[str, Any], ranks: list[Any], tried: list[Probe]
+) -> Examination:
+    model_config = engine.model_config
+    layers: dict[str, Layer] = {}
+    for rank in ranks:
+        for layer in rank.layers.values():
+            keep_highest(layers, layer)
+    missing = [rank.missing_weights for rank in ranks]
+    has_bfloat16 = all(rank.has_bfloat16 for rank in ranks)
+    wider = {"float16": "bfloat16" if has_bfloat16 else "float32", "bfloat16": "float32"}
+    return Examination(
+        model=name,
+        dtype=_name(model_config.dtype),
+        dtype_max=torch.finfo(model_config.dtype).max,
+        wider_dtype=wider.get(_name(model_config.dtype)),
+        quantization=model_config.quantization,
+        kv_cache_dtype=engine.vllm_config.cache_config.cache_dtype,
+        trained_length=_trained_length(model_config),
+        num_ranks=len(ranks),
+        bad_weights=_unique(rank.bad_weights for rank in ranks),
+        missing_weights=None if None in missing else _unique(missing),
+        weights_beyond_dtype=_unique(rank.weights_beyond_dtype for rank in ranks),
+        answers=[_answer(output, _first_bad(key, ranks)) for key, output in outputs.items()],
+        layers=list(layers.values()),
+        probes=tried,
+    )
+
+
+def _trained_length(model_config: Any) -> int:
+    """The longest context that vLLM would allow without VLLM_ALLOW_LONG_MAX_MODEL_LEN."""
+    return model_config.get_and_verify_max_len(-1)
+
+
+def _first_bad(request_id: str, ranks: list[Any]) -> BadOutput | None:
+    sightings = [rank.sightings[request_id] for rank in ranks if request_id in rank.sightings]
+    if not sightings:
+        return None
+    first = min(sightings, key=lambda it: (it.when, it.output.position or 0))
+    seen_on = [rank for it in sightings if it.when == first.when for rank in it.output.ranks]
+    return dataclasses.replace(first.output, ranks=seen_on)
+
+
+def _answer(output: Any, first_bad: BadOutput | None) -> Answer:
+    (completion,) = output.outputs
+    token_ids, steps = list(completion.token_ids), list(completion.logprobs or ())
+    error = str(completion.stop_reason) if completion.finish_reason == "error" else None
+    mark = getattr(completion, "safe_sampler", None)
+    return Answer(
+        probe=output.request_id,
+        prompt_length=len(output.prompt_token_ids),
+        token_ids=token_ids,
+        text=completion.text,
+        error=error,
+        healed=bool(mark and not mark["repaired_steps"] and not error),
+        loop_length=None if first_bad else loop_length(token_ids),
+        first_bad_output=first_bad,
+        pieces=[step[it].decoded_token or "" for it, step in zip(token_ids, steps, strict=False)],
+        logprobs=[{token: it.logprob for token, it in step.items()} for step in steps],
+    )
+
+
+def _unique(lists: Iterable[list[Any]]) -> list[Any]:
+    return list(dict.fromkeys(item for items in lists for item in items))
+
+
+def _name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
