@@ -40,10 +40,9 @@ def test_mpt_saved_by_transformers_on_the_triton_kernel_under_policy_off(tmp_pat
     [
         {},
         {"bias": True, "rotary": {"base": 500, "type": "origin"}},
-        {"bias": True, "without": ("bias", "rotary", "num_key_value_heads")},
-        {"bias": False, "without": ("bias",)},
+        {"without": ("bias", "rotary", "num_key_value_heads")},
     ],
-    ids=["20b", "biases-and-another-base", "defaults", "biases-expected-but-not-saved"],
+    ids=["20b", "biases-and-another-base", "defaults-expect-biases-that-are-not-saved"],
 )
 def test_internlm(tmp_path, changes):
     checkpoint = checkpoints.internlm(tmp_path, **changes)

@@ -14,6 +14,10 @@ class MptConfig(configuration_mpt.MptConfig):
 
     @classmethod
     def from_dict(cls, config_dict: dict[str, Any], **kwargs: Any) -> Any:
+        from vllm_safe_sampler.models.options import MPT_ATTENTION_TYPES, refuse_unsupported
+
+        # Ahead of transformers, whose own refusal would offer a type that we lack.
+        refuse_unsupported("MPT", config_dict, MPT_ATTENTION_TYPES)
         config = _floats(config_dict, "embedding_fraction", "logit_scale")
         attention = _floats(config.get("attn_config") or {}, "clip_qkv", "softmax_scale")
         attention["attn_pdrop"] = 0  # Declared an integer, and only training reads it.

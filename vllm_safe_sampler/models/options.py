@@ -6,11 +6,12 @@ from typing import Any
 from vllm.model_executor.models.config import VerifyAndUpdateConfig
 
 # Options that change the arithmetic, and the values we implement. An unset option is fine.
+MPT_ATTENTION_TYPES = {"attn_config.attn_type": ("multihead_attention",)}
 _MPT_SUPPORTS: dict[str, tuple[Any, ...]] = {
     "attn_config.alibi": (True,),
     "attn_config.attn_logit_softcapping": (),
     "attn_config.attn_temperature_tuning.attn_scale": (0,),
-    "attn_config.attn_type": ("multihead_attention",),
+    **MPT_ATTENTION_TYPES,
     "attn_config.fused_qkv": (True,),
     "attn_config.kv_dim": (),
     "attn_config.prefix_lm": (False,),
@@ -40,7 +41,7 @@ class MptOptions(VerifyAndUpdateConfig):
         supports = dict(_MPT_SUPPORTS)
         if isinstance(config.logit_scale, str):
             supports["logit_scale"] = ("inv_sqrt_d_model",)
-        _refuse_unsupported("MPT", config, supports)
+        refuse_unsupported("MPT", config, supports)
         if model_config.architecture == "MptForCausalLM":
             config.expansion_ratio = 4  # What transformers' class builds, whatever it is told.
 
@@ -50,7 +51,7 @@ class InternLMOptions(VerifyAndUpdateConfig):
     def verify_and_update_model_config(model_config: Any) -> None:
         """Translate to Llama's options. Here, and not in the config, so `hf_overrides` count."""
         config = model_config.hf_config
-        _refuse_unsupported("InternLM", config, _INTERNLM_SUPPORTS)
+        refuse_unsupported("InternLM", config, _INTERNLM_SUPPORTS)
         config.attention_bias = config.bias = getattr(config, "bias", True)
         # Up to max_position_embeddings, where vLLM stops, both rotary types are plain RoPE.
         if base := _option(config, "rotary.base"):
@@ -63,7 +64,7 @@ def _option(config: Any, path: str) -> Any:
     return config
 
 
-def _refuse_unsupported(model: str, config: Any, supports: dict[str, tuple[Any, ...]]) -> None:
+def refuse_unsupported(model: str, config: Any, supports: dict[str, tuple[Any, ...]]) -> None:
     for path, choices in supports.items():
         if (value := _option(config, path)) not in (None, *choices):
             allowed = " or ".join(map(json.dumps, choices)) or "unset"
