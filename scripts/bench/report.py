@@ -32,7 +32,7 @@ def times(ratio: float) -> str:
 
 
 def _rounded(number: float) -> str:
-    return f"{number:.1f}" if number < 10 else f"{number:,.0f}"
+    return f"{number:.1f}" if number < 9.95 else f"{number:,.0f}"
 
 
 def markdown(table: Table) -> str:
