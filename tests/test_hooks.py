@@ -20,7 +20,7 @@ for module, targets in hooks.HOOKS.items():
         function = wrapt.resolve_path(importlib.import_module(module), target)[2]
         count = 0
         while function is not None:
-            count += function.__code__.co_filename == hooks.__file__
+            count += getattr(function, "__globals__", None) is vars(hooks)
             function = getattr(function, "__wrapped__", None)
         layers.add(count)
 print("layers", layers)

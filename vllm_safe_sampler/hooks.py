@@ -52,7 +52,7 @@ HOOKS = {
         "OfflineInferenceMixin._run_engine": "frontend.offline:run_engine",
     },
     "vllm.entrypoints.generate.beam_search.offline": {
-        "BeamSearchOfflineMixin.beam_search": "frontend.offline:beam_search",
+        "BeamSearchOfflineMixin.beam_search": "frontend.beam_search:beam_search",
     },
     "vllm.v1.engine.async_llm": {
         "AsyncLLM.__init__": "frontend.health:attach_canary",
@@ -80,6 +80,7 @@ NO_GPU_HOOKS = {
     "vllm.engine.arg_utils": {"EngineArgs.create_engine_config": "no_gpu:small_defaults"},
 }
 
+_COPIED_PREFIXES = "VLLM_RAY_EXTRA_ENV_VAR_PREFIXES_TO_COPY"
 _applied: set[str] = set()
 _missing: list[str] = []
 
@@ -101,11 +102,11 @@ def install() -> None:
     """vLLM's plugin entry point: arm, and stop start-up if anything would be left unprotected."""
     settings.current()
     arm()
-    # Ray copies only listed variables to data-parallel engines, and `off` must reach them too.
-    prefixes = os.environ.get("VLLM_RAY_EXTRA_ENV_VAR_PREFIXES_TO_COPY", "")
-    if settings.PREFIX not in prefixes:
-        os.environ["VLLM_RAY_EXTRA_ENV_VAR_PREFIXES_TO_COPY"] = f"{settings.PREFIX},{prefixes}"
-    if settings.is_on() and (missing := _missing + _missing_modules()):
+    if not settings.is_on():
+        # Unpatched, vLLM copies only listed variables to data-parallel engines on Ray.
+        if settings.PREFIX not in (prefixes := os.environ.get(_COPIED_PREFIXES, "")):
+            os.environ[_COPIED_PREFIXES] = f"{settings.PREFIX},{prefixes}"
+    elif missing := _missing + _missing_modules():
         raise UnprotectedError(f"this vLLM has no {', '.join(missing)}")
 
 

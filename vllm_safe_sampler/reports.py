@@ -1,5 +1,7 @@
 """What travels one way: a `StepReport` from worker to engine, a `Tally` on to the frontend."""
 
+from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass, field, fields
 from typing import Any, Self
 
@@ -71,3 +73,11 @@ class Tally:
 
 
 _WIDTHS = [(it.name, it.metadata["bits"]) for it in fields(Tally)]
+
+
+def total_mark(marks: Iterable[dict[str, int] | None]) -> dict[str, int] | None:
+    """One mark for a reply that several requests have gone into."""
+    total: Counter[str] = Counter()
+    for mark in marks:
+        total.update(mark)
+    return dict(total) or None

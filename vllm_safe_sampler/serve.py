@@ -28,6 +28,7 @@ def main() -> None:
         parser.error(str(error))
     if any(arg == "-h" or arg.startswith("--help") for arg in vllm_args):
         parser.print_help()
+        os.environ[settings.NO_GPU] = "1"  # vLLM builds its parser only if it has a device.
 
     # Only now: vLLM picks its platform as it is imported.
     from vllm.entrypoints.cli.main import main as vllm_main

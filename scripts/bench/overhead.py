@@ -35,12 +35,14 @@ def measure() -> dict[str, float]:
     from vllm_safe_sampler.frontend.replies import editing_send
     from vllm_safe_sampler.worker.output import ReportingOutput
     from vllm_safe_sampler.worker.runner import SafeModelRunner
+    from vllm_safe_sampler.worker.sampler import SafeSampler
 
     step, verdicts = SimpleNamespace(num_nans_in_logits=None), np.zeros(REQUESTS, np.int32)
     outputs = [EngineCoreOutput(str(i), [i]) for i in range(REQUESTS)]
     pending = object.__new__(AsyncOutput)
     worker = {
         "worker": SimpleNamespace(_weight_update_active=False),
+        "sampler": object.__new__(SafeSampler),
         "prompt_logprobs_worker": SimpleNamespace(pending=[]),
     }
     on_host = {"num_nans": verdicts, "prompt_verdicts": []}

@@ -87,6 +87,10 @@ def test_one_failed_beam_search_leaves_the_others(llm):
     (alone,) = llm.beam_search([{"prompt": "hi"}], params)
     good, dead = llm.beam_search([{"prompt": "hi"}, {"prompt": POISON}], params)
     assert [it.tokens for it in good.sequences] == [it.tokens for it in alone.sequences]
+    with fault(llm, "attention", steps=[0]):
+        (healed,) = llm.beam_search([{"prompt": "hi"}], params)
+    assert [it.tokens for it in healed.sequences] == [it.tokens for it in alone.sequences]
+    assert (healed.safe_sampler, good.safe_sampler) == (RETRIED, None)
     assert dead.sequences[0].finish_reason == "error"
     assert dead.sequences[0].stop_reason.startswith("invalid_logits")
 

@@ -9,7 +9,7 @@ pytestmark = pytest.mark.engine
 
 
 def test_random_faults_under_mixed_traffic_change_no_reply(tiny_llama):
-    counts = soak(tiny_llama, "repair", 20, 6, 9, "--attention-backend=TRITON_ATTN")
+    counts = soak(tiny_llama, "repair", 16, 6, 6, "--attention-backend=TRITON_ATTN")
     assert counts["hit"] >= 2 and counts["preemptions"] > 0, counts
     assert counts["wrong replies"] == 0, counts
     # Faults this frequent can strike a retry itself, which then ends with an error.

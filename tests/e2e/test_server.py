@@ -30,7 +30,7 @@ def running(request, tiny_llama, tmp_path_factory):
         *WITH_FAULTS,
         *("--config", str(config)),
         "--async-scheduling",
-        '--weight-transfer-config={"backend": "sparse_disk"}',
+        '--weight-transfer-config={"backend": "in_place"}',
         "--logits-processors=planted_faults:SetLogits",
         *("--lora-modules", *(f"lora-{name}={path}" for name, path in adapters.items())),
     ]
@@ -202,6 +202,11 @@ def test_background_response_fails_rather_than_hangs(server):
     response = responses.retrieve(started.id)
     assert response.status == "failed"
     assert response.error.message.startswith("invalid_logits")
+    time.sleep(1.5)  # For the canary that it has started.
+    with server.fault("attention", steps=[0]):
+        healed = responses.create(model="tiny", input="hi", max_output_tokens=2, background=True)
+        wait_until(lambda: responses.retrieve(healed.id).status != "queued")
+    assert mark(responses.retrieve(healed.id)) == RETRIED
 
 
 @stock_fails

@@ -31,7 +31,7 @@ def soak(model, policy, num_requests, num_jobs, fault_every, *server_args, seed=
     jobs = [
         Job(
             rng.choice(PREFIXES) + "".join(rng.choices("abcdef ", k=rng.randrange(3, 10))),
-            rng.randrange(6, 14),
+            rng.randrange(4, 10),
             rng.choice([None, rng.randrange(1000)]),
         )
         for _ in range(num_jobs)
@@ -56,7 +56,7 @@ def soak(model, policy, num_requests, num_jobs, fault_every, *server_args, seed=
             counts["preemptions"] -= int(server.metric("safe_sampler_retries_total"))
         counts["engine alive"] = int(server.is_alive())
         counts["cache in use"] = server.metric("vllm:kv_cache_usage_perc")
-        counts["histories left"] = sum(server.rpc("count_objects", "History"))
+        counts["histories left"] = int(*server.rpc("count_objects", "History"))
         return counts
 
 

@@ -6,7 +6,9 @@ from typing import Any
 
 from vllm.exceptions import GenerationError, VLLMValidationError
 
+from vllm_safe_sampler.frontend.outputs import current_reply
 from vllm_safe_sampler.messages import INVALID_LOGITS, NO_ALLOWED_TOKEN
+from vllm_safe_sampler.reports import total_mark
 
 
 class FaultError(GenerationError):
@@ -80,13 +82,15 @@ class _Smuggled(Exception):
 async def responses_background(
     stock: Callable[..., Any], serving: Any, request: Any, *args: Any, **kwargs: Any
 ) -> None:
-    """Fails the stored response. Stock would leave it queued for ever."""
+    """No reply is left to carry an error or a mark, so the stored response must."""
     from openai.types.responses import ResponseError
 
     try:
         await stock(serving, request, *args, **kwargs)
     except FaultError as fault:
-        async with serving.response_store_lock:
-            response = serving.response_store[request.request_id]
-            response.status = "failed"
+        if response := serving.response_store.get(request.request_id):
+            response.status = "failed"  # Stock would leave it queued for ever.
             response.error = ResponseError(code="server_error", message=str(fault))
+    reply = current_reply.get()
+    if reply and reply.marked and (response := serving.response_store.get(request.request_id)):
+        response.safe_sampler = total_mark(reply.marks.values())

@@ -8,8 +8,8 @@ from vllm_safe_sampler import settings
 from vllm_safe_sampler.messages import ERROR_NAMES
 from vllm_safe_sampler.reports import FAULTS, OUTCOMES
 
-# During a beam search: the error message for each sequence of tokens that failed.
-_beam_failures: ContextVar[dict[tuple[int, ...], str] | None] = ContextVar("beams", default=None)
+# Set during a beam search, which runs the engine once for each token.
+beam_step_handler: ContextVar[Callable[[list[Any]], None] | None] = ContextVar("beam", default=None)
 
 
 class FailedRequestsError(RuntimeError):
@@ -42,40 +42,17 @@ def stats(llm: Any) -> dict[str, Any]:
 
 def run_engine(stock: Callable[..., list[Any]], *args: Any, **kwargs: Any) -> list[Any]:
     outputs = stock(*args, **kwargs)
-    if (beam_failures := _beam_failures.get()) is None:
-        return _raise_if_strict(outputs, "outputs")
-    for output in outputs:
-        if message := _first_error(output.outputs):
-            beam_failures[tuple(output.prompt_token_ids)] = message
-            output.outputs[0].finish_reason = "abort"  # Beam search ends only that prompt for it.
+    if (take_step := beam_step_handler.get()) is None:
+        return raise_if_strict(outputs, "outputs")
+    take_step(outputs)
     return outputs
 
 
-def beam_search(stock: Callable[..., list[Any]], *args: Any, **kwargs: Any) -> list[Any]:
-    """Stock knows no errors here: one failed beam would raise an IndexError for the whole batch."""
-    failures: dict[tuple[int, ...], str] = {}
-    token = _beam_failures.set(failures)
-    try:
-        outputs = stock(*args, **kwargs)
-    finally:
-        _beam_failures.reset(token)
-    for output in outputs if failures else ():
-        # Its other beams were cut short with the one that failed, which may not rank among them.
-        for failed, message in failures.items():
-            for beam in output.sequences:
-                prompt = beam.orig_prompt.get("decoder_prompt", beam.orig_prompt)[
-                    "prompt_token_ids"
-                ]
-                if beam.finish_reason == "abort" and list(failed[: len(prompt)]) == prompt:
-                    beam.finish_reason, beam.stop_reason = "error", message
-    return _raise_if_strict(outputs, "sequences")
-
-
-def _raise_if_strict(outputs: list[Any], completions: str) -> list[Any]:
+def raise_if_strict(outputs: list[Any], completions: str) -> list[Any]:
     """Trainers often ignore `finish_reason`, and would learn from a truncated answer."""
     if settings.policy() != settings.Policy.STRICT:
         return outputs
-    errors = [_first_error(getattr(output, completions)) for output in outputs]
+    errors = [first_error(getattr(output, completions)) for output in outputs]
     if failed := [index for index, error in enumerate(errors) if error]:
         first = f"The first, at index {failed[0]}: {errors[failed[0]]}"
         raise FailedRequestsError(
@@ -84,7 +61,7 @@ def _raise_if_strict(outputs: list[Any], completions: str) -> list[Any]:
     return outputs
 
 
-def _first_error(completions: Any) -> str | None:
+def first_error(completions: Any) -> str | None:
     if not isinstance(completions, list):  # A pooling output.
         return None
     reasons = (str(it.stop_reason) for it in completions if it.finish_reason == "error")

@@ -9,6 +9,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from vllm_safe_sampler.frontend.outputs import Reply, current_reply
 from vllm_safe_sampler.messages import INVALID_LOGITS, NO_ALLOWED_TOKEN
+from vllm_safe_sampler.reports import total_mark
 
 _EVENT_DATA = b"data: "
 
@@ -91,7 +92,7 @@ def _marked(document: bytes, reply: Reply) -> bytes:
     # Ids end in their prompt's number, so this is the order of the choices.
     requests = sorted(reply.marks, key=lambda key: (len(key[0]), key))
     marks = [reply.marks[key] for key in requests]
-    total = {name: sum(it[name] for it in marks if it) for name in ("repaired_steps", "retries")}
+    total = total_mark(marks)
     if "choices" in body:
         beams = any("-beam-" in request_id for request_id, _ in requests)  # They share steps.
         by_index = dict(enumerate(marks))

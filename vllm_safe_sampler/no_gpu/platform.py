@@ -44,8 +44,12 @@ class NoGpuPlatform(CpuPlatform):
 
     @classmethod
     def register_triton_kernel_overrides(cls) -> None:
+        """Called in each worker before it is built."""
+        from vllm.utils import cpu_resource_utils as resources
         from vllm.v1.sample.ops import topk_topp_sampler
 
+        # vLLM wants a NUMA node for each data-parallel rank, and a laptop has one.
+        resources.get_worker_memory_nodes = lambda gpu_ids: resources.get_visible_memory_node()
         topk_topp_sampler.apply_top_k_top_p_cpu = topk_topp_sampler.apply_top_k_top_p_pytorch
 
     @classmethod

@@ -67,6 +67,8 @@ class SafeModelRunner(GPUModelRunner):
 
     @override
     def sample_tokens(self, grammar_output: Any) -> Any:
+        if self.sampler is not None:
+            self.sampler.end_step()  # A step that raised must not vouch for this one's logits.
         result = super().sample_tokens(grammar_output)
         output = getattr(result, "output", result)  # KV checksums wrap it.
         if isinstance(output, AsyncOutput):

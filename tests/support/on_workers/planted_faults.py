@@ -6,6 +6,8 @@ import json
 import random
 
 import torch
+from vllm.distributed.weight_transfer.base import WeightTransferEngine
+from vllm.distributed.weight_transfer.factory import WeightTransferEngineFactory
 from vllm.model_executor.layers.attention import Attention
 from vllm.v1.worker.gpu.sample.logits_processor.interface import LogitsProcessor
 
@@ -102,3 +104,16 @@ class SetLogits(LogitsProcessor):
             if "fill" in (order := self.orders.get(slot, {})):
                 logits[row, order["start"] : order["stop"]] = float(order["fill"])
         return logits
+
+
+class InPlaceTransfer(WeightTransferEngine):
+    """For a trainer that writes into the live weights. vLLM's own such backends need a GPU."""
+
+    def nothing(self, *args):
+        pass
+
+    init_transfer_engine = start_weight_update = finish_weight_update = nothing
+    receive_weights = shutdown = nothing
+
+
+WeightTransferEngineFactory.register_engine("in_place", InPlaceTransfer)
