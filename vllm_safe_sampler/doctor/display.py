@@ -108,11 +108,14 @@ def _chart(run: Examination, block: str) -> Iterator[RenderableType]:
     for layer in run.layers:
         table.add_row(plain(layer.name), *_headroom(layer, run.dtype_max, block))
     yield table
-    highest = max(run.layers, key=lambda it: it.peak)
-    note = f"The peak, {_number(highest.peak)}, is in {highest.module}."
-    if highest.peak > _FLOAT16_MAX:
-        note += " float16 could not hold it."
-    yield plain(note)
+    yield from _peak(run, "The")
+
+
+def _peak(run: Examination, whose: str) -> Iterator[RenderableType]:
+    if all(layer.is_finite for layer in run.layers):
+        highest = max(run.layers, key=lambda it: it.peak)
+        beyond = " float16 cannot hold that." * (highest.peak > _FLOAT16_MAX)
+        yield plain(f"{whose} peak, {_number(highest.peak)}, is in {highest.module}.{beyond}")
 
 
 def _headroom(layer: Layer, dtype_max: float, block: str) -> tuple[str, str, Text]:
@@ -140,6 +143,7 @@ def _against(reference: Examination, comparisons: list[Comparison]) -> Iterator[
             notes.append(f"the reference has its {bad}")
         table.add_row(it.probe, plain("; ".join(notes)))
     yield table
+    yield from _peak(reference, "The reference's")
 
 
 def _parting(it: Comparison) -> str:

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
 from vllm.entrypoints.openai.completion.protocol import CompletionRequest
 from vllm.entrypoints.serve.utils.api_utils import get_max_tokens
+from vllm.exceptions import VLLMClientError
 from vllm.lora.request import LoRARequest
 from vllm.renderers.chat_utils.chat_template import load_chat_template
 from vllm.renderers.online_renderer import OnlineRenderer
@@ -56,13 +57,19 @@ class Renderer:
 
     async def render(self, probe: Probe) -> list[Rendered]:
         """One for each of the body's prompts."""
+        try:
+            return await self._render(probe)
+        except (ValueError, VLLMClientError) as error:
+            raise CannotRunError(f"a server would refuse the {probe.name}: {error}") from error
+
+    async def _render(self, probe: Probe) -> list[Rendered]:
         request = parse_body(probe)
         if is_chat := isinstance(request, ChatCompletionRequest):
             prompts = await self._online.render_chat(request)
         else:
             prompts = await self._online.render_completion(request)
         if refusal := getattr(prompts, "error", None):
-            raise CannotRunError(f"the server would refuse the {probe.name}: {refusal.message}")
+            raise ValueError(refusal.message)
         prompts = prompts[1] if is_chat else prompts
         return [
             Rendered(
