@@ -125,3 +125,23 @@ def test_a_models_own_sampler_stops_start_up(tiny_llama, monkeypatch):
     monkeypatch.setattr("vllm.v1.worker.gpu.model_states.interface.ModelState.custom_sampler", own)
     with pytest.raises(RuntimeError, match=r"its own OwnSampler.*SAFE_SAMPLER_POLICY=off"):
         engine(tiny_llama.path).__enter__()
+
+
+def test_a_rank_with_another_version_stops_start_up(tiny_llama, monkeypatch):
+    from vllm_safe_sampler.worker import setup
+
+    monkeypatch.setattr(setup, "protect", lambda *_: setup.RankStatus("0.0.1", True, True))
+    with pytest.raises(RuntimeError, match=r"rank 0 has version 0\.0\.1.*SAFE_SAMPLER_POLICY=off"):
+        engine(tiny_llama.path).__enter__()
+
+
+@pytest.mark.parametrize("passes_self_check", [True, False])
+def test_only_kernels_that_pass_their_check_are_fused(tiny_llama, monkeypatch, passes_self_check):
+    from vllm_safe_sampler.worker import setup
+
+    monkeypatch.setattr(setup, "_prepare_kernels", lambda *_: passes_self_check)
+    with engine(tiny_llama.path) as llm:
+        fuses = llm.collective_rpc(lambda wrapper: wrapper.worker.model_runner.sampler.fuses)
+        good, dead = generate(llm, ["hello", POISON], 2)
+    assert fuses == [passes_self_check]
+    assert (good.token_ids, dead.finish_reason) == (tiny_llama.greedy("hello", 2), "error")
