@@ -50,6 +50,12 @@ def test_a_wrong_policy(refusal):
     assert "one of repair, strict, off" in refusal("model", "--safe-sampler-policy=fix")
 
 
+def test_the_servers_config_file(refusal, tmp_path):
+    assert "No such file" in refusal("model", "--config", tmp_path / "serve.yaml")
+    (tmp_path / "serve.yaml").write_text("safe-sampler-policy: fix\n")
+    assert "one of repair, strict, off" in refusal("model", "--config", tmp_path / "serve.yaml")
+
+
 def test_help_needs_neither_torch_nor_vllm():
     command = [sys.executable, "-X", "importtime", "-m", "vllm_safe_sampler.doctor", "--help"]
     result = subprocess.run(command, capture_output=True, text=True, check=True)

@@ -29,7 +29,7 @@ def main(argv: list[str] | None = None) -> int:
         parser.error("name the MODEL to examine")
     stderr = Console(stderr=True)
     try:
-        _apply_settings(ours)
+        _apply_settings(ours, vllm_args)
         job = Job(vllm_args, _users_probes(ours), ours.against)
         with _progress(stderr) as progress:
             diagnosis = _diagnose(job, progress)
@@ -55,7 +55,13 @@ def _diagnose(job: Job, progress: Progress) -> Diagnosis:
     return diagnose(examined, isolation.examine(job, progress))
 
 
-def _apply_settings(ours: argparse.Namespace) -> None:
+def _apply_settings(ours: argparse.Namespace, vllm_args: list[str]) -> None:
+    if "--config" in vllm_args[:-1]:
+        at = vllm_args.index("--config") + 1
+        try:
+            vllm_args[at] = serve._take_our_keys(vllm_args[at], ours)
+        except Exception as error:
+            raise CannotRunError(f"cannot read {vllm_args[at]}: {error}") from error
     if ours.policy is not None:
         os.environ[settings.POLICY] = ours.policy
     if ours.no_gpu:
