@@ -1,5 +1,7 @@
 """Speculative decoding. The target drafts for itself, so that most drafts are accepted."""
 
+from unittest import mock
+
 import pytest
 
 from tests.support.offline import engine, fault, generate
@@ -26,6 +28,14 @@ def regex(pattern):
     from vllm.sampling_params import StructuredOutputsParams
 
     return StructuredOutputsParams(regex=pattern)
+
+
+@pytest.mark.parametrize("temperature", [0, 1])
+def test_sound_drafts_are_accepted(llm, temperature):
+    with mock.patch.object(llm.llm_engine, "step", wraps=llm.llm_engine.step) as step:
+        (output,) = generate(llm, "hello", 13, temperature=temperature, ignore_eos=True)
+    assert len(output.token_ids) == 13
+    assert step.call_count < 10
 
 
 def test_one_off_fault_heals_beside_a_neighbour(llm, tiny_llama):

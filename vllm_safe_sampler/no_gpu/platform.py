@@ -25,7 +25,10 @@ class NoGpuPlatform(CpuPlatform):
 
     @classmethod
     def import_kernels(cls) -> None:
-        vars(torch.ops._C)["init_cpu_memory_env"] = lambda numa_nodes: None
+        ops = vars(torch.ops._C)
+        ops["init_cpu_memory_env"] = lambda numa_nodes: None
+        # Layers look these up as they are built, and then run their plain torch form.
+        ops.update(dict.fromkeys(["gelu_new", "gelu_fast", "gelu_quick"]))
 
     @classmethod
     def device_control_id_to_physical_device_id(cls, device_id: str) -> int:

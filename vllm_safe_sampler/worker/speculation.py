@@ -47,11 +47,14 @@ class SafeRejectionSampler(RejectionSampler):
         """A draft from unsound logits is withdrawn: its NaN would spoil the target's resampling."""
         if draft_logits is not None:
             *_, slots, local_pos, _ = batch
+            samples = (
+                self.sampler.sampling_states.temperature.gpu[slots] != 0
+            )  # Greedy ignores them.
             if draft_logits.row_mapping is not None:
                 slots = draft_logits.row_mapping[slots]
             steps = local_pos.clamp(max=draft_logits.values.shape[1] - 1)
             unsound = self.sampler.kernels.guard(draft_logits.values[slots, steps])
             # Row i's draft is the input of row i + 1, if that row is the same request's.
-            withdrawn = (unsound.roll(1) != Verdict.HEALTHY) & (local_pos > 0)
+            withdrawn = (unsound.roll(1) != Verdict.HEALTHY) & (local_pos > 0) & samples
             draft_sampled = draft_sampled.masked_fill(withdrawn, -1)
         return super()._verify(logits, draft_logits, draft_sampled, *batch)
