@@ -13,7 +13,7 @@ def test_random_faults_under_mixed_traffic_change_no_reply(tiny_llama):
     assert counts["hit"] >= 2 and counts["preemptions"] > 0, counts
     assert counts["wrong replies"] == 0, counts
     # Faults this frequent can strike a retry itself, which then ends with an error.
-    assert counts["errors"] < counts["healed"], counts
+    assert counts["errors"] <= counts["hit again in a prefill"], counts
     assert (counts["engine alive"], counts["cache in use"], counts["histories left"]) == (1, 0, 0)
 
 

@@ -25,12 +25,7 @@ def test_mpt_with_every_option(tmp_path):
         checkpoint.check_engine(llm)
 
 
-def test_mpt_saved_by_transformers_on_the_triton_kernel_under_policy_off(tmp_path, request):
-    from vllm.v1.attention.selector import _cached_get_attn_backend
-
-    # Without a GPU, choosing a backend installs its kernel, and vLLM remembers each choice.
-    _cached_get_attn_backend.cache_clear()
-    request.addfinalizer(_cached_get_attn_backend.cache_clear)
+def test_mpt_saved_by_transformers_on_the_triton_kernel_under_policy_off(tmp_path):
     attention = {**checkpoints.MPT_7B["attn_config"], "clip_qkv": 1.5}
     checkpoint = checkpoints.mpt(tmp_path, attn_config=attention, n_heads=3, d_model=96, n_layers=1)
     checkpoint.model.config.expansion_ratio = 2  # transformers saves this and builds 4.

@@ -16,10 +16,12 @@ def engine(model, policy="repair", **options):
     # vLLM's CPU platform writes variables that would leak into later servers.
     with mock.patch.dict(os.environ, env):
         from vllm import LLM
+        from vllm.v1.attention.selector import _cached_get_attn_backend
 
         from vllm_safe_sampler import hooks
 
         hooks.arm()  # vLLM loads plugins once a process, and the first engine may have been `off`.
+        _cached_get_attn_backend.cache_clear()  # Choosing it is what installs torch attention.
         options = {"kv_cache_memory_bytes": 4 << 20, **options}
         llm = LLM(model, worker_extension_cls="planted_faults.Faults", **options)
         try:

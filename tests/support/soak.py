@@ -49,7 +49,9 @@ def soak(model, policy, num_requests, num_jobs, fault_every, *server_args, seed=
             replies = list(pool.map(lambda request: _send(server, *request), plan))
             wait_until(lambda: not server.metric("vllm:num_requests_running"))
 
-        counts = _compare(plan, replies, twins, {request.split("-")[1] for request in struck})
+        again = {request.split("-")[1] for request in struck if request.endswith("-again")}
+        counts = _compare(plan, replies, twins, {it.split("-")[1] for it in struck} - again)
+        counts["hit again in a prefill"] = len(again)
         counts["faults"] = len(struck)
         counts["preemptions"] = int(server.metric("vllm:num_preemptions_total"))
         if policy != "off":

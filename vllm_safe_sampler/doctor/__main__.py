@@ -3,7 +3,6 @@
 import argparse
 import contextlib
 import json
-import os
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -13,7 +12,7 @@ import rich.progress
 from rich.console import Console
 from rich.markup import escape
 
-from vllm_safe_sampler import serve, settings
+from vllm_safe_sampler import flags
 from vllm_safe_sampler.doctor import display, isolation, probes
 from vllm_safe_sampler.doctor.diagnosis import Diagnosis, diagnose
 from vllm_safe_sampler.doctor.results import CannotRunError, Job, Probe, Progress
@@ -25,12 +24,11 @@ _UNWRAPPED = 1000  # In a file or a pipe, each finding stays on one line.
 def main(argv: list[str] | None = None) -> int:
     parser = _parser()
     ours, vllm_args = parser.parse_known_args(argv)
-    if not vllm_args:
+    if not vllm_args and not ours.config:
         parser.error("name the MODEL to examine")
     stderr = Console(stderr=True)
     try:
-        _apply_settings(ours, vllm_args)
-        job = Job(vllm_args, _users_probes(ours), ours.against)
+        job = Job(_apply_flags(ours, vllm_args), _users_probes(ours), ours.against)
         with _progress(stderr) as progress:
             diagnosis = _diagnose(job, progress)
     except CannotRunError as error:
@@ -55,19 +53,9 @@ def _diagnose(job: Job, progress: Progress) -> Diagnosis:
     return diagnose(examined, isolation.examine(job, progress))
 
 
-def _apply_settings(ours: argparse.Namespace, vllm_args: list[str]) -> None:
-    if "--config" in vllm_args[:-1]:
-        at = vllm_args.index("--config") + 1
-        try:
-            vllm_args[at] = serve._take_our_keys(vllm_args[at], ours)
-        except Exception as error:
-            raise CannotRunError(f"cannot read {vllm_args[at]}: {error}") from error
-    if ours.policy is not None:
-        os.environ[settings.POLICY] = ours.policy
-    if ours.no_gpu:
-        os.environ[settings.NO_GPU] = "1"
+def _apply_flags(ours: argparse.Namespace, vllm_args: list[str]) -> list[str]:
     try:
-        settings.current()
+        return flags.apply(ours, vllm_args)
     except ValueError as error:
         raise CannotRunError(str(error)) from error
 
@@ -130,8 +118,8 @@ def _parser() -> argparse.ArgumentParser:
         epilog="Other arguments are those of `vllm serve`: give the ones that your server has. "
         "Exits with 0 if the model is healthy, 1 for a fault, and 2 if it could not run.",
         allow_abbrev=False,
-        parents=[serve._parser()],
     )
+    flags.add_to(parser)
     own = parser.add_mutually_exclusive_group()
     own.add_argument("--prompt", metavar="TEXT", help="a prompt to try besides the built-in ones")
     own.add_argument(

@@ -44,6 +44,6 @@ def suggest_no_gpu(stock: Callable[..., None], config: Any) -> None:
         stock(config)
     except RuntimeError as error:
         raise RuntimeError(
-            "vLLM found no GPU. To try it on the CPU, pass --no-gpu to "
-            f"`python -m vllm_safe_sampler.serve`, or set {settings.NO_GPU}=1."
+            "vLLM found no GPU. To try it on the CPU, pass --no-gpu to a vllm_safe_sampler "
+            f"command, or set {settings.NO_GPU}=1."
         ) from error

@@ -67,7 +67,10 @@ class Faults:
                 if step in steps or (every and rng.randrange(every) == 0):
                     request = rng.randrange(batch.num_reqs)
                     value[batch.query_start_loc_np[request]] = torch.nan
-                    self.struck.append(batch.req_ids[request])
+                    name = batch.req_ids[request]
+                    # A fault that returns before the request has got further is no one-off.
+                    again = name in self.struck and batch.is_prefilling_np[request]
+                    self.struck.append(f"{name}-again" if again else name)
                 batch = None
             return type(layer).forward(layer, query, key, value, *args, **kwargs)
 
