@@ -128,7 +128,9 @@ def answers(mii, *requests):
     return [(responses[uid].generated_text.split(), responses[uid].finish_reason) for uid in uids]
 
 
-def test_report_qwen(stock, patched):
+def test_report_qwen(stock, patched, monkeypatch):
+    # torch's default, which importing its compiler turns off for the whole process.
+    monkeypatch.setattr("torch.distributions.Distribution._validate_args", True)
     requests = [("w1", {}), ("w48", {}), ("w10", {})]
     error = assert_the_thread_dies(stock, *requests)
     assert "Expected parameter logits" in str(error)

@@ -34,7 +34,8 @@ def ray_cluster():
         )
         assert lacks_us.returncode
         access = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(16)}
-        inherited = {k: v for k, v in os.environ.items() if not k.startswith(("SAFE_", "TRITON_"))}
+        ours = ("SAFE_", "TRITON_", "CUDA_VISIBLE_DEVICES")
+        inherited = {k: v for k, v in os.environ.items() if not k.startswith(ours)}
         # The node's own policy is wrong on purpose: the driver's must hold.
         env = {**inherited, **access, "PYTHONPATH": ON_WORKERS, "SAFE_SAMPLER_POLICY": "off"}
         command = [

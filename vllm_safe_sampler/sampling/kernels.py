@@ -26,11 +26,6 @@ def fused_sample(
     return backend(logits.is_cpu).fused_sample(logits, params, verdicts)
 
 
-def warm_up(device: torch.device, dtype: torch.dtype) -> None:
-    """Compile or load the kernels for logits of `dtype` and of float32."""
-    backend(device.type == "cpu").warm_up(device, dtype)
-
-
 @cache
 def backend(is_cpu: bool) -> ModuleType:
     """Imported on first use, so that neither numba nor Triton is loaded in vain."""

@@ -49,7 +49,7 @@ def _prepare_kernels(runner: Any, fuse_on_gpu: bool) -> bool:
 
     device, dtype = runner.device, runner.model_config.head_dtype
     if device.type == "cpu":
-        kernels.warm_up(device, dtype)
+        kernels.backend(is_cpu=True)  # Importing it compiles it.
         return True
 
     from vllm_safe_sampler.sampling.self_check import fused_agrees, guard_agrees

@@ -15,7 +15,7 @@ from vllm_safe_sampler.sampling.fused_reference import murmur_key
 from vllm_safe_sampler.sampling.rows import RowParams
 from vllm_safe_sampler.verdict import max_repairable_nans
 
-__all__ = ["fused_sample", "guard", "recheck", "warm_up"]
+__all__ = ["fused_sample", "guard", "recheck"]
 
 _FORMATS = {torch.bfloat16: row.BFLOAT16, torch.float16: row.FLOAT16, torch.float32: row.FLOAT32}
 _NO_SAMPLING = (0,) * 10
@@ -88,10 +88,6 @@ def fused_sample(
         0 if min_p is None else min_p.data_ptr(),
     )
     return tokens, verdicts
-
-
-def warm_up(device: torch.device, dtype: torch.dtype) -> None:
-    """Nothing is left to do after the import: one compiled function serves every dtype."""
 
 
 @cache

@@ -4,6 +4,6 @@ Triton reads annotations as instructions, so its functions carry only those mean
 """
 
 from vllm_safe_sampler.sampling.gpu.fused import fused_sample
-from vllm_safe_sampler.sampling.gpu.judge import guard, recheck, warm_up
+from vllm_safe_sampler.sampling.gpu.judge import guard, recheck
 
-__all__ = ["fused_sample", "guard", "recheck", "warm_up"]
+__all__ = ["fused_sample", "guard", "recheck"]

@@ -55,14 +55,6 @@ def recheck(logits: torch.Tensor, verdicts: torch.Tensor, masked: torch.Tensor) 
         )
 
 
-def warm_up(device: torch.device, dtype: torch.dtype) -> None:
-    """Compile the guard for any vocabulary size that 16 divides. `self_check` covers the rest."""
-    for each_dtype in (dtype, torch.float32):
-        logits = torch.zeros(1, 16, dtype=each_dtype, device=device)
-        verdicts = guard(logits)
-        recheck(logits, verdicts, verdicts.bool())
-
-
 @triton.jit(do_not_specialize=["max_nans"])
 def _guard_kernel(logits_ptr, row_stride, id_stride, vocab_size, max_nans, verdicts_ptr):
     row = tl.program_id(0).to(tl.int64)
