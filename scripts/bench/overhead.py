@@ -45,6 +45,7 @@ def measure() -> dict[str, float]:
         "sampler": object.__new__(SafeSampler),
         "prompt_logprobs_worker": SimpleNamespace(pending=[]),
     }
+    scheduler = {"undrafted": WeakSet(), "evicted_embeddings": set()}
     on_host = {"num_nans": verdicts, "prompt_verdicts": []}
 
     def stream(send: Any) -> Callable[[int], Any]:
@@ -59,7 +60,7 @@ def measure() -> dict[str, float]:
     return {
         "Worker": _added(SafeModelRunner, "sample_tokens", worker, pending, None)
         + _added(ReportingOutput, "get_output", on_host, step),
-        "Scheduler": _added(SafeScheduler, "schedule", {"undrafted": WeakSet()}, None)
+        "Scheduler": _added(SafeScheduler, "schedule", scheduler, None)
         + _added(SafeScheduler, "update_from_output", {}, None, None, step),
         "Output processor": _added(SafeOutputProcessor, "process_outputs", {}, None, outputs),
         "HTTP, if every request streams": streaming["ours"] - streaming["stock"],

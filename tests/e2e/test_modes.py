@@ -37,7 +37,7 @@ def mixed_batch(llm, **common):
     # One request that needs a processor changes the whole batch's path.
     for batch in SAMPLING[:4], [*SAMPLING[:4], grammar], SAMPLING:
         params = [
-            SamplingParams(**{"temperature": 0, "max_tokens": 4, **it, **common}) for it in batch
+            SamplingParams(**{"temperature": 0, "max_tokens": 3, **it, **common}) for it in batch
         ]
         outputs = llm.generate(["hello"] * len(params), params, use_tqdm=False)
         answers += [output.outputs[0] for output in outputs]

@@ -23,8 +23,8 @@ def save_tiny_llava(path, tiny_llama):
         text_config=tiny_llama.model.config,
         image_token_index=tokenizer.image_token_id,
     )
-    torch.manual_seed(0)
-    transformers.LlavaForConditionalGeneration(config).save_pretrained(path)
+    config.architectures = ["LlavaForConditionalGeneration"]
+    config.save_pretrained(path)
     images = transformers.CLIPImageProcessor(size={"shortest_edge": 16}, crop_size=16)
     transformers.LlavaProcessor(
         images,
@@ -51,7 +51,7 @@ def test_one_off_fault_in_the_image_encoder_heals(tiny_llama, tmp_path):
         "prompt": "zz hello",
         "multi_modal_data": {"image": Image.new("RGB", (16, 16), "red")},
     }
-    with engine(str(tmp_path)) as llm:
+    with engine(str(tmp_path), load_format="dummy") as llm:
         llm.collective_rpc(spoil_next_image)
         (healed,), (later,) = generate(llm, prompt), generate(llm, prompt)
     assert (healed.finish_reason, healed.safe_sampler["retries"]) == ("length", 1)

@@ -28,9 +28,11 @@ def suspect_blocks(manager: Any, request: Any) -> set[int]:
     return {*held, *(block.block_id for block in chain.from_iterable(cached))}
 
 
-def evict_encoder_outputs(manager: Any, request: Any) -> None:
+def evict_encoder_outputs(manager: Any, request: Any) -> set[str]:
     """A NaN in an image's embedding would fail the retry, and every request with that image."""
-    for feature in request.mm_features:
-        # Encoder-decoder models cache nothing, and an entry in use is its user's to evict.
-        if feature.identifier in getattr(manager, "freeable", ()):
-            manager._evict(feature.identifier, report=True)
+    # Encoder-decoder models cache nothing, and an entry in use is its user's to evict.
+    unused = getattr(manager, "freeable", ())
+    evicted = {it.identifier for it in request.mm_features if it.identifier in unused}
+    for identifier in evicted:
+        manager._evict(identifier, report=True)
+    return evicted

@@ -27,6 +27,7 @@ def protect(core: Any) -> None:
     scheduler = adopt(core.scheduler, SafeScheduler, needs)
     scheduler.strict = settings.policy() == settings.Policy.STRICT
     scheduler.undrafted = WeakSet()
+    scheduler.evicted_embeddings = set()
     scheduler.fault_log = FaultLog(
         lambda: [it for rank in core.collective_rpc("safe_sampler_findings") for it in rank[:3]]
     )
@@ -52,13 +53,19 @@ class SafeScheduler(Scheduler):
     fault_log: FaultLog
     # Requests that no longer speculate: a draft's NaN can leak to the rows before it.
     undrafted: WeakSet[Request]
+    evicted_embeddings: set[str]
 
     @override
     def schedule(self, *args: Any, **kwargs: Any) -> Any:
         if self.undrafted:
             for request in self.undrafted:
                 request.spec_token_ids = []
-        return super().schedule(*args, **kwargs)
+        output = super().schedule(*args, **kwargs)
+        if self.evicted_embeddings:
+            # vLLM lets workers keep an entry that is allocated again at once, as a retry's is.
+            output.free_encoder_mm_hashes.extend(self.evicted_embeddings)
+            self.evicted_embeddings.clear()
+        return output
 
     @override
     def update_from_output(self, scheduler_output: Any, step: Any) -> Any:
@@ -126,7 +133,8 @@ class SafeScheduler(Scheduler):
             elif not request.is_finished():
                 self._retry(request, fault)
             if fault.verdict != Verdict.EMPTY:
-                kv_cache.evict_encoder_outputs(self.encoder_cache_manager, request)
+                encoder_cache = self.encoder_cache_manager
+                self.evicted_embeddings |= kv_cache.evict_encoder_outputs(encoder_cache, request)
         request.num_nans_in_logits = history.tally.pack()  # vLLM copies it into later outputs.
 
     def _retry(self, request: Request, fault: Fault) -> None:
