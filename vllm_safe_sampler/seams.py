@@ -1,6 +1,7 @@
 """Attaching to vLLM's objects, and refusing to start where that is not possible."""
 
 import logging
+from operator import attrgetter
 from typing import Any, TypeVar
 
 # Under vLLM's logger, so that its handlers and its level apply.
@@ -19,6 +20,15 @@ class UnprotectedError(RuntimeError):
         )
 
 
+def require(instance: Any, *paths: str) -> None:
+    """Fail at start-up, and not at the first fault, if vLLM has moved one of these attributes."""
+    for path in paths:
+        try:
+            attrgetter(path)(instance)
+        except AttributeError:
+            raise UnprotectedError(f"this vLLM has no {type(instance).__name__}.{path}") from None
+
+
 def adopt(instance: Any, subclass: type[T], needs: tuple[str, ...] = ()) -> T:
     """Turn an object that vLLM built into a `subclass`, on top of whatever class it has.
 
@@ -27,9 +37,7 @@ def adopt(instance: Any, subclass: type[T], needs: tuple[str, ...] = ()) -> T:
     """
     if not isinstance(instance, subclass):
         overrides = [name for name, it in vars(subclass).items() if hasattr(it, "__override__")]
-        for name in (*overrides, *needs):
-            if not hasattr(instance, name):
-                raise UnprotectedError(f"this vLLM has no {type(instance).__name__}.{name}")
+        require(instance, *overrides, *needs)
         instance.__class__ = _combined(subclass, type(instance))
     return instance
 

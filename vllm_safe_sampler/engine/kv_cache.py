@@ -3,7 +3,7 @@
 from itertools import chain
 from typing import Any
 
-from vllm_safe_sampler.seams import UnprotectedError
+from vllm_safe_sampler.seams import require
 
 
 def zero_new_blocks(kv_cache_config: Any) -> None:
@@ -12,8 +12,7 @@ def zero_new_blocks(kv_cache_config: Any) -> None:
     Kernels may read a block's unused slots and weight them by 0, which NaN survives. Zeroing
     only after a verdict would miss requests that were cancelled before they got one.
     """
-    if not hasattr(kv_cache_config, "needs_kv_cache_zeroing"):
-        raise UnprotectedError("this vLLM has no KVCacheConfig.needs_kv_cache_zeroing")
+    require(kv_cache_config, "needs_kv_cache_zeroing")
     kv_cache_config.needs_kv_cache_zeroing = True
 
 

@@ -19,12 +19,20 @@ from vllm_safe_sampler.reports import StepReport
 from vllm_safe_sampler.seams import UnprotectedError, adopt
 from vllm_safe_sampler.verdict import Verdict
 
+_USED_AFTER_A_FAULT = (
+    "grammar_compile_error_reqs",
+    "_preempt_request",
+    "running",
+    "kv_cache_manager.evict_blocks",
+    "kv_cache_manager.coordinator.find_longest_cache_hit",
+    "encoder_cache_manager._evict",
+)
+
 
 def protect(core: Any) -> None:
     if not isinstance(core.scheduler, Scheduler):
         raise UnprotectedError(f"{type(core.scheduler).__name__} is not one of vLLM's schedulers")
-    needs = ("grammar_compile_error_reqs", "_preempt_request", "running", "encoder_cache_manager")
-    scheduler = adopt(core.scheduler, SafeScheduler, needs)
+    scheduler = adopt(core.scheduler, SafeScheduler, needs=_USED_AFTER_A_FAULT)
     scheduler.strict = settings.policy() == settings.Policy.STRICT
     scheduler.undrafted = WeakSet()
     scheduler.evicted_embeddings = set()

@@ -32,7 +32,7 @@ class SafeModelRunner(GPUModelRunner):
         for stock in self.sampler, self.rejection_sampler:
             if type(stock) not in _GUARDABLE:
                 raise UnprotectedError(f"the model samples with its own {type(stock).__name__}")
-        sampler = adopt(self.sampler, SafeSampler)
+        sampler = adopt(self.sampler, SafeSampler, needs=("compute_nans", "may_mask_logits"))
         # The runner would apply this mask before the sampler has seen the logits.
         sampler.set_up(self.masked_token_ids, bool(self.model_config.logits_processors))
         self.masked_token_ids = None

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 import vllm_safe_sampler
-from vllm_safe_sampler.seams import UnprotectedError, adopt, logger
+from vllm_safe_sampler.seams import UnprotectedError, adopt, logger, require
 
 
 @dataclass(frozen=True)
@@ -27,9 +27,8 @@ def protect(wrapper: Any, fuse_on_gpu: bool) -> RankStatus:
     worker = wrapper.worker
     if not isinstance(worker.model_runner, GPUModelRunner):
         raise UnprotectedError(f"{type(worker.model_runner).__name__} has a sampler of its own")
-    if not hasattr(worker, "_weight_update_active"):
-        raise UnprotectedError(f"{type(worker).__name__} is not one of vLLM's workers")
-    runner = adopt(worker.model_runner, SafeModelRunner)
+    require(worker, "_weight_update_active")
+    runner = adopt(worker.model_runner, SafeModelRunner, needs=("masked_token_ids",))
     runner.worker = worker
     runner.protect_sampling()
     worker.safe_sampler_findings = WeightFindings(runner, worker.rank)
