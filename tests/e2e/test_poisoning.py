@@ -17,17 +17,18 @@ def test_random_faults_under_mixed_traffic_change_no_reply(tiny_llama):
     assert (counts["engine alive"], counts["cache in use"], counts["histories left"]) == (1, 0, 0)
 
 
-def test_stale_nan_is_gone_before_a_block_is_used_again(tiny_llama):
-    def nans_in_used_block(llm):
-        def count(wrapper):
-            return int(wrapper.worker.model_runner.kv_caches[0][1].isnan().sum())
+@pytest.mark.parametrize(
+    ("policy", "backend"), [("off", None), ("repair", None), ("repair", "TRITON_ATTN")]
+)
+def test_stale_nan_is_gone_before_a_block_is_used_again(tiny_llama, policy, backend):
+    def nans_by_block(wrapper):
+        cache = wrapper.worker.model_runner.kv_caches[-1]
+        return [bool(cache[block].isnan().any()) for block in (1, 2)]
 
+    with engine(tiny_llama.path, policy, attention_backend=backend) as llm:
         with fault(llm, "stale_kv"):
             (output,) = generate(llm, "hello", 3)
-        return output, llm.collective_rpc(count)[0]
-
-    with engine(tiny_llama.path, policy="off", attention_backend="TRITON_ATTN") as llm:
-        assert nans_in_used_block(llm)[1] > 0
-    with engine(tiny_llama.path, attention_backend="TRITON_ATTN") as llm:
-        output, nans = nans_in_used_block(llm)
-    assert (output.token_ids, output.safe_sampler, nans) == (tiny_llama.greedy("hello", 3), None, 0)
+        # Only block 1 was allocated, and no other may be touched.
+        assert llm.collective_rpc(nans_by_block) == [[policy == "off", True]]
+    if policy != "off":
+        assert (output.token_ids, output.safe_sampler) == (tiny_llama.greedy("hello", 3), None)

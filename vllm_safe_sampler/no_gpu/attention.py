@@ -1,17 +1,29 @@
-"""Causal paged attention in torch, in place of Triton kernels that are slow when interpreted."""
+"""Paged attention and its cache upkeep, in place of kernels that are slow when interpreted."""
 
+import ctypes
 from typing import Any
 
 import torch
 from vllm.v1.attention.backends import triton_attn
 from vllm.v1.attention.ops.triton_unified_attention import unified_attention
+from vllm.v1.worker.utils import KVBlockZeroer
 
 _KERNEL_ONLY = ("sinks", "output_scale", "mm_prefix_range", "rswa_prefix_lens")
+_zero_by_kernel = KVBlockZeroer.zero_block_ids
 
 
 def install(keep_kernel: bool) -> None:
     triton_attn.triton_reshape_and_cache_flash = _store
     triton_attn.unified_attention = unified_attention if keep_kernel else _attend
+    KVBlockZeroer.zero_block_ids = _zero_by_kernel if keep_kernel else _zero
+
+
+def _zero(zeroer: Any, block_ids: list[int]) -> None:
+    if zeroer._meta is not None:
+        segments = zip(*(table.tolist() for table in zeroer._meta[:3]), strict=True)
+        for address, stride, size in segments:  # Strides and sizes count 4-byte words.
+            for block_id in block_ids:
+                ctypes.memset(address + 4 * stride * block_id, 0, 4 * size)
 
 
 def _store(
