@@ -41,7 +41,7 @@ def measure() -> dict[str, float]:
     outputs = [EngineCoreOutput(str(i), [i]) for i in range(REQUESTS)]
     pending = object.__new__(AsyncOutput)
     worker = {
-        "worker": SimpleNamespace(_weight_update_active=False),
+        "worker": SimpleNamespace(_weight_update_active=False, awaits_weights=False),
         "sampler": object.__new__(SafeSampler),
         "prompt_logprobs_worker": SimpleNamespace(pending=[]),
     }

@@ -20,7 +20,7 @@ def save_tiny_llava(path, tiny_llama):
     vision.image_size, vision.patch_size = 16, 8
     config = transformers.LlavaConfig(
         vision_config=vision,
-        text_config=tiny_llama.model.config,
+        text_config=transformers.AutoConfig.from_pretrained(tiny_llama.path),
         image_token_index=tokenizer.image_token_id,
     )
     config.architectures = ["LlavaForConditionalGeneration"]

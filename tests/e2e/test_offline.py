@@ -171,3 +171,15 @@ def test_service_is_clean_after_good_weights_return(llm, tiny_llama, tmp_path):
     assert len(vllm_safe_sampler.stats(llm)["weight_findings"]) == 1
     (output,) = generate(llm, prompt)
     assert (output.token_ids, output.safe_sampler) == (tiny_llama.greedy(prompt, 6), None)
+
+
+def test_faults_between_a_deep_sleep_and_the_reload_are_not_held_against_the_engine(
+    llm, tiny_llama, monkeypatch
+):
+    suspected = []
+    monkeypatch.setattr(llm.llm_engine.output_processor, "on_invalid_logits", suspected.append)
+    llm.collective_rpc("sleep", kwargs={"level": 2})
+    llm.collective_rpc("wake_up")
+    assert (generate(llm, POISON)[0].finish_reason, suspected) == ("error", [])
+    llm.collective_rpc("reload_weights", kwargs={"weights_path": tiny_llama.path})
+    assert (generate(llm, POISON)[0].finish_reason, suspected) == ("error", [0])

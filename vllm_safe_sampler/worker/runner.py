@@ -11,6 +11,7 @@ from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 from vllm.v1.worker.gpu.sample.sampler import Sampler
 from vllm.v1.worker.gpu.spec_decode.rejection_sampler import RejectionSampler
 from vllm.v1.worker.gpu.structured_outputs import StructuredOutputsWorker
+from vllm.v1.worker.gpu_worker import Worker
 
 from vllm_safe_sampler.reports import StepReport
 from vllm_safe_sampler.seams import UnprotectedError, adopt
@@ -20,6 +21,17 @@ from vllm_safe_sampler.worker.sampler import SafeSampler
 from vllm_safe_sampler.worker.speculation import MAX_SHARDED_ROWS, SafeRejectionSampler
 
 _GUARDABLE = (Sampler, GPUWatermarkSampler, RejectionSampler, type(None))
+
+
+class SafeWorker(Worker):
+    """Knows when its weights are not meant to be valid, so that readiness is not judged on them."""
+
+    awaits_weights = False
+
+    @override
+    def sleep(self, level: int = 1, **kwargs: Any) -> None:
+        self.awaits_weights |= level == 2  # Discards them, and `wake_up` may precede the reload.
+        super().sleep(level, **kwargs)
 
 
 class SafeModelRunner(GPUModelRunner):
@@ -57,12 +69,16 @@ class SafeModelRunner(GPUModelRunner):
         self.protect_sampling()
         if self.sampler is not None:
             self.sampler.fuses = fuses
-        self.worker.safe_sampler_findings.scan_model()
+        self._weights_changed()
 
     @override
     def on_target_weights_replaced(self) -> None:
         """Reached by `reload_weights` and by `finish_weight_update`."""
         super().on_target_weights_replaced()
+        self._weights_changed()
+
+    def _weights_changed(self) -> None:
+        self.worker.awaits_weights = False
         self.worker.safe_sampler_findings.scan_model()
 
     @override
@@ -73,7 +89,8 @@ class SafeModelRunner(GPUModelRunner):
         output = getattr(result, "output", result)  # KV checksums wrap it.
         if isinstance(output, AsyncOutput):
             output.__class__ = ReportingOutput
-            output.new_report = _UPDATING if self.worker._weight_update_active else StepReport
+            updating = self.worker._weight_update_active or self.worker.awaits_weights
+            output.new_report = _UPDATING if updating else StepReport
             prompt_logprobs = self.prompt_logprobs_worker
             output.prompt_verdicts, prompt_logprobs.pending = prompt_logprobs.pending, []
         return result

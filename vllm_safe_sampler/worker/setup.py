@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 import vllm_safe_sampler
-from vllm_safe_sampler.seams import UnprotectedError, adopt, logger, require
+from vllm_safe_sampler.seams import UnprotectedError, adopt, logger
 
 
 @dataclass(frozen=True)
@@ -22,12 +22,12 @@ def protect(wrapper: Any, fuse_on_gpu: bool) -> RankStatus:
     from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 
     from vllm_safe_sampler.worker.findings import WeightFindings
-    from vllm_safe_sampler.worker.runner import SafeModelRunner
+    from vllm_safe_sampler.worker.runner import SafeModelRunner, SafeWorker
 
     worker = wrapper.worker
     if not isinstance(worker.model_runner, GPUModelRunner):
         raise UnprotectedError(f"{type(worker.model_runner).__name__} has a sampler of its own")
-    require(worker, "_weight_update_active")
+    adopt(worker, SafeWorker, needs=("_weight_update_active",))
     runner = adopt(worker.model_runner, SafeModelRunner, needs=("masked_token_ids",))
     runner.worker = worker
     runner.protect_sampling()
