@@ -10,8 +10,8 @@ from collections.abc import AsyncIterator
 
 import torch
 
+from vllm_safe_sampler.contract.verdict import Verdict
 from vllm_safe_sampler.sampling.reference import guard
-from vllm_safe_sampler.verdict import Verdict
 
 
 def judge(logits: torch.Tensor) -> list[Verdict]:

@@ -8,16 +8,16 @@ from typing import Any
 
 __version__ = "0.1.0"
 
-from vllm_safe_sampler import hooks
+from vllm_safe_sampler.attach import hooks
 
 _PUBLIC_MODULES = {
-    "Verdict": "verdict",
-    "sample": "sampling.standalone",
-    "sanitize_probs": "sampling.probs",
-    "safe_multinomial": "sampling.probs",
-    "DeadRowsError": "sampling.probs",
-    "RepairedRowsWarning": "sampling.probs",
-    "safe_generate": "sampling.generation",
+    "Verdict": "contract.verdict",
+    "sample": "library.standalone",
+    "sanitize_probs": "library.probs",
+    "safe_multinomial": "library.probs",
+    "DeadRowsError": "library.probs",
+    "RepairedRowsWarning": "library.probs",
+    "safe_generate": "library.generation",
     "SafeSampler": "worker.sampler",
     "FailedRequestsError": "frontend.offline",
     "stats": "frontend.offline",

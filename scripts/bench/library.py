@@ -9,8 +9,8 @@ from transformers import AutoModelForCausalLM, BloomConfig
 
 from bench.report import Table, duration
 from bench.timing import race
-from vllm_safe_sampler.sampling.generation import safe_generate
-from vllm_safe_sampler.sampling.probs import safe_multinomial, sanitize_probs
+from vllm_safe_sampler.library.generation import safe_generate
+from vllm_safe_sampler.library.probs import safe_multinomial, sanitize_probs
 
 MODES = {
     "greedy": {},

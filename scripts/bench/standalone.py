@@ -8,7 +8,7 @@ import torch
 from bench.inputs import SETTINGS, grid, kernels_for, make_logits, make_params, shape_label
 from bench.report import Table, duration
 from bench.timing import race
-from vllm_safe_sampler.sampling.standalone import sample
+from vllm_safe_sampler.library.standalone import sample
 
 SETTING = "top-k 50, top-p 0.9"
 

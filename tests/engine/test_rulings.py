@@ -2,9 +2,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from vllm_safe_sampler.contract.reports import OUTCOMES, StepReport, Tally
+from vllm_safe_sampler.contract.verdict import Verdict
 from vllm_safe_sampler.engine.rulings import MAX_RETRIES, History
-from vllm_safe_sampler.reports import OUTCOMES, StepReport, Tally
-from vllm_safe_sampler.verdict import Verdict
 
 HEALTHY, DAMAGED, EMPTY, DEAD = Verdict
 

@@ -24,7 +24,7 @@ def test_no_diff_is_stale():
 def test_a_change_to_the_rule_reaches_every_diff(tmp_path):
     for folder in ("scripts", "patches", "vllm_safe_sampler"):
         shutil.copytree(ROOT / folder, tmp_path / folder)
-    verdict = tmp_path / "vllm_safe_sampler" / "verdict.py"
+    verdict = tmp_path / "vllm_safe_sampler" / "contract/verdict.py"
     verdict.write_text(verdict.read_text().replace("vocab_size // 100", "vocab_size // 7"))
 
     assert "is stale" in generate_patches(tmp_path, "--check").stderr

@@ -17,7 +17,7 @@ from vllm_safe_sampler.sampling import kernels
 # Enough logits to start threads.
 SCRIPT = """
 import os, signal, sys, torch
-from vllm_safe_sampler.sampling.standalone import sample
+from vllm_safe_sampler.library.standalone import sample
 
 def check():
     logits = torch.eye(64, 4096, dtype=torch.float16)

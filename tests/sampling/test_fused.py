@@ -16,8 +16,8 @@ from tests.sampling.backends import (
     row_params,
     to_device,
 )
+from vllm_safe_sampler.contract.verdict import Verdict
 from vllm_safe_sampler.sampling import fused_reference
-from vllm_safe_sampler.verdict import Verdict
 
 
 def check(backend, logits, params, layout="dense"):

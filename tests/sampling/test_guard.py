@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from tests.sampling.backends import DTYPES, LAYOUTS, bits, faulty_logits, lay_out
+from vllm_safe_sampler.contract.verdict import Verdict
 from vllm_safe_sampler.sampling import reference
-from vllm_safe_sampler.verdict import Verdict
 
 NAN, INF = torch.nan, torch.inf
 

@@ -18,7 +18,7 @@ def engine(model, policy="repair", **options):
         from vllm import LLM
         from vllm.v1.attention.selector import _cached_get_attn_backend
 
-        from vllm_safe_sampler import hooks
+        from vllm_safe_sampler.attach import hooks
 
         hooks.arm()  # vLLM loads plugins once a process, and the first engine may have been `off`.
         _cached_get_attn_backend.cache_clear()  # Choosing it is what installs torch attention.

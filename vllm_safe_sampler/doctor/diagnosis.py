@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from vllm_safe_sampler.contract.messages import NO_ALLOWED_TOKEN
 from vllm_safe_sampler.doctor.comparison import Comparison, compare
 from vllm_safe_sampler.doctor.results import Examination
-from vllm_safe_sampler.messages import NO_ALLOWED_TOKEN
 
 LOW_HEADROOM = 4
 

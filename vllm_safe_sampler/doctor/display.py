@@ -10,10 +10,10 @@ from rich.padding import Padding
 from rich.table import Column, Table
 from rich.text import Text
 
+from vllm_safe_sampler.contract.messages import position_name
 from vllm_safe_sampler.doctor.comparison import Comparison
 from vllm_safe_sampler.doctor.diagnosis import LOW_HEADROOM, Diagnosis
 from vllm_safe_sampler.doctor.results import Answer, BadOutput, Examination, Layer
-from vllm_safe_sampler.messages import position_name
 
 _MAX_LISTED, _MAX_QUOTED, _BAR_WIDTH = 10, 36, 20
 _FLOAT16_MAX = 65_504

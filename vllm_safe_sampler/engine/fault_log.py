@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from vllm_safe_sampler.seams import logger
+from vllm_safe_sampler.attach.seams import logger
 
 LINES_PER_WINDOW = 10
 WINDOW_SECONDS = 10

@@ -3,7 +3,7 @@
 from itertools import chain
 from typing import Any
 
-from vllm_safe_sampler.seams import require
+from vllm_safe_sampler.attach.seams import require
 
 
 def zero_new_blocks(kv_cache_config: Any) -> None:

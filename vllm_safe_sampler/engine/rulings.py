@@ -3,8 +3,8 @@
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from vllm_safe_sampler.reports import StepReport, Tally
-from vllm_safe_sampler.verdict import Verdict
+from vllm_safe_sampler.contract.reports import StepReport, Tally
+from vllm_safe_sampler.contract.verdict import Verdict
 
 # Each costs a prefill. A fault that always returns gets only the first.
 MAX_RETRIES = 3

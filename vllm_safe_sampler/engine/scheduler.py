@@ -11,13 +11,14 @@ from vllm.outputs import RequestError
 from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.request import Request, RequestStatus
 
-from vllm_safe_sampler import messages, settings
+from vllm_safe_sampler import settings
+from vllm_safe_sampler.attach.seams import UnprotectedError, adopt
+from vllm_safe_sampler.contract import messages
+from vllm_safe_sampler.contract.reports import StepReport
+from vllm_safe_sampler.contract.verdict import Verdict
 from vllm_safe_sampler.engine import kv_cache
 from vllm_safe_sampler.engine.fault_log import FaultLog
 from vllm_safe_sampler.engine.rulings import Fault, History
-from vllm_safe_sampler.reports import StepReport
-from vllm_safe_sampler.seams import UnprotectedError, adopt
-from vllm_safe_sampler.verdict import Verdict
 
 _USED_AFTER_A_FAULT = (
     "grammar_compile_error_reqs",

@@ -7,9 +7,10 @@ import torch
 from vllm import envs
 
 import vllm_safe_sampler
-from vllm_safe_sampler import hooks, settings
+from vllm_safe_sampler import settings
+from vllm_safe_sampler.attach import hooks
+from vllm_safe_sampler.attach.seams import UnprotectedError, logger
 from vllm_safe_sampler.engine import kv_cache
-from vllm_safe_sampler.seams import UnprotectedError, logger
 from vllm_safe_sampler.worker import setup
 
 

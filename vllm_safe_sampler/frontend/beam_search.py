@@ -5,8 +5,8 @@ from typing import Any
 
 from vllm.entrypoints.generate.beam_search.utils import BeamSearchOutput
 
+from vllm_safe_sampler.contract.reports import total_mark
 from vllm_safe_sampler.frontend.offline import beam_step_handler, first_error, raise_if_strict
-from vllm_safe_sampler.reports import total_mark
 
 
 class MarkedBeamSearchOutput(BeamSearchOutput):

@@ -6,9 +6,9 @@ from typing import Any
 
 from vllm.exceptions import GenerationError, VLLMValidationError
 
+from vllm_safe_sampler.contract.messages import INVALID_LOGITS, NO_ALLOWED_TOKEN
+from vllm_safe_sampler.contract.reports import total_mark
 from vllm_safe_sampler.frontend.outputs import current_reply
-from vllm_safe_sampler.messages import INVALID_LOGITS, NO_ALLOWED_TOKEN
-from vllm_safe_sampler.reports import total_mark
 
 
 class FaultError(GenerationError):

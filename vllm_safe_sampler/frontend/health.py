@@ -11,10 +11,10 @@ from typing import Any
 from vllm.sampling_params import SamplingParams
 from vllm.v1.engine.exceptions import EngineUnhealthyError
 
+from vllm_safe_sampler.attach.seams import UnprotectedError, logger
 from vllm_safe_sampler.engine.startup import generates, identity
 from vllm_safe_sampler.frontend.errors import InvalidLogitsError
 from vllm_safe_sampler.frontend.metrics import CANARY_FAILING
-from vllm_safe_sampler.seams import UnprotectedError, logger
 
 # No word is in all of them, so that one bad embedding cannot condemn an engine.
 PROMPTS = ("The sky is blue", "Count to ten", "Good morning, friend")

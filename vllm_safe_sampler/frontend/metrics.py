@@ -2,8 +2,8 @@
 
 from prometheus_client import Counter, Gauge
 
-from vllm_safe_sampler.messages import ERROR_NAMES
-from vllm_safe_sampler.reports import FAULTS, OUTCOMES
+from vllm_safe_sampler.contract.messages import ERROR_NAMES
+from vllm_safe_sampler.contract.reports import FAULTS, OUTCOMES
 
 _faults = Counter("safe_sampler_faults", "Faulty rows of logits, by verdict.", ["kind"])
 _retries = Counter("safe_sampler_retries", "Requests recomputed, by outcome.", ["outcome"])

@@ -5,8 +5,8 @@ from contextvars import ContextVar
 from typing import Any
 
 from vllm_safe_sampler import settings
-from vllm_safe_sampler.messages import ERROR_NAMES
-from vllm_safe_sampler.reports import FAULTS, OUTCOMES
+from vllm_safe_sampler.contract.messages import ERROR_NAMES
+from vllm_safe_sampler.contract.reports import FAULTS, OUTCOMES
 
 # Set during a beam search, which runs the engine once for each token.
 beam_step_handler: ContextVar[Callable[[list[Any]], None] | None] = ContextVar("beam", default=None)

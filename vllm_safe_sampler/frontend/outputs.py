@@ -10,10 +10,10 @@ from typing_extensions import override
 from vllm.outputs import CompletionOutput
 from vllm.v1.engine.output_processor import OutputProcessor, RequestOutputCollector, RequestState
 
+from vllm_safe_sampler.attach.seams import adopt
+from vllm_safe_sampler.contract.messages import ERROR_NAMES, INVALID_LOGITS
+from vllm_safe_sampler.contract.reports import FAULTS, OUTCOMES, Tally
 from vllm_safe_sampler.frontend.metrics import COUNTERS
-from vllm_safe_sampler.messages import ERROR_NAMES, INVALID_LOGITS
-from vllm_safe_sampler.reports import FAULTS, OUTCOMES, Tally
-from vllm_safe_sampler.seams import adopt
 
 CompletionOutput.safe_sampler = None
 

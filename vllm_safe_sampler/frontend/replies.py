@@ -7,9 +7,9 @@ from typing import Any
 from starlette.datastructures import MutableHeaders
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from vllm_safe_sampler.contract.messages import INVALID_LOGITS, NO_ALLOWED_TOKEN
+from vllm_safe_sampler.contract.reports import total_mark
 from vllm_safe_sampler.frontend.outputs import Reply, current_reply
-from vllm_safe_sampler.messages import INVALID_LOGITS, NO_ALLOWED_TOKEN
-from vllm_safe_sampler.reports import total_mark
 
 _EVENT_DATA = b"data: "
 

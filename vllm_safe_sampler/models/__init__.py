@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Iterator
 from types import ModuleType
 
-from vllm_safe_sampler.seams import logger
+from vllm_safe_sampler.attach.seams import logger
 
 
 @contextlib.contextmanager

@@ -2,7 +2,7 @@
 
 import torch
 
-from vllm_safe_sampler.verdict import Verdict, max_repairable_nans
+from vllm_safe_sampler.contract.verdict import Verdict, max_repairable_nans
 
 
 def guard(logits: torch.Tensor) -> torch.Tensor:

@@ -9,9 +9,9 @@ from collections.abc import Callable
 
 import torch
 
+from vllm_safe_sampler.contract.verdict import Verdict, max_repairable_nans
 from vllm_safe_sampler.sampling import fused_reference, gpu, reference
 from vllm_safe_sampler.sampling.rows import RowParams
-from vllm_safe_sampler.verdict import Verdict, max_repairable_nans
 
 logger = logging.getLogger(__name__)
 

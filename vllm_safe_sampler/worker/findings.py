@@ -5,7 +5,7 @@ from typing import Any
 from typing_extensions import override
 from vllm.lora.worker_manager import WorkerLoRAManager
 
-from vllm_safe_sampler.seams import adopt, logger
+from vllm_safe_sampler.attach.seams import adopt, logger
 from vllm_safe_sampler.worker.weights import Finding, scan_lora, scan_model
 
 

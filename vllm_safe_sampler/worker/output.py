@@ -8,8 +8,8 @@ from typing_extensions import override
 from vllm.v1.outputs import ModelRunnerOutput
 from vllm.v1.worker.gpu.async_utils import AsyncOutput
 
-from vllm_safe_sampler.reports import StepReport
-from vllm_safe_sampler.verdict import Verdict
+from vllm_safe_sampler.contract.reports import StepReport
+from vllm_safe_sampler.contract.verdict import Verdict
 from vllm_safe_sampler.worker.prompt_logprobs import PromptVerdicts
 from vllm_safe_sampler.worker.speculation import BITS_PER_VERDICT
 

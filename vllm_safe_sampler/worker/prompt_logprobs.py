@@ -10,7 +10,7 @@ from typing_extensions import override
 from vllm.v1.worker.gpu.input_batch import InputBatch
 from vllm.v1.worker.gpu.sample.prompt_logprob import PromptLogprobsWorker
 
-from vllm_safe_sampler.verdict import Verdict
+from vllm_safe_sampler.contract.verdict import Verdict
 
 TensorFn = Callable[[torch.Tensor], torch.Tensor]
 

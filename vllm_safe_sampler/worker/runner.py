@@ -13,8 +13,8 @@ from vllm.v1.worker.gpu.spec_decode.rejection_sampler import RejectionSampler
 from vllm.v1.worker.gpu.structured_outputs import StructuredOutputsWorker
 from vllm.v1.worker.gpu_worker import Worker
 
-from vllm_safe_sampler.reports import StepReport
-from vllm_safe_sampler.seams import UnprotectedError, adopt
+from vllm_safe_sampler.attach.seams import UnprotectedError, adopt
+from vllm_safe_sampler.contract.reports import StepReport
 from vllm_safe_sampler.worker.output import ReportingOutput
 from vllm_safe_sampler.worker.prompt_logprobs import SafePromptLogprobsWorker
 from vllm_safe_sampler.worker.sampler import SafeSampler

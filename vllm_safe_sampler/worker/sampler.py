@@ -14,9 +14,9 @@ from vllm.v1.worker.gpu.sample.output import SamplerOutput
 from vllm.v1.worker.gpu.sample.sampler import Sampler
 from vllm.v1.worker.gpu.sample.states import SamplingStates
 
+from vllm_safe_sampler.attach.seams import adopt
 from vllm_safe_sampler.sampling import kernels
 from vllm_safe_sampler.sampling.rows import RowParams
-from vllm_safe_sampler.seams import adopt
 
 
 class SafeSampler(Sampler):

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 import vllm_safe_sampler
-from vllm_safe_sampler.seams import UnprotectedError, adopt, logger
+from vllm_safe_sampler.attach.seams import UnprotectedError, adopt, logger
 
 
 @dataclass(frozen=True)

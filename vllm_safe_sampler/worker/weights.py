@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
-from vllm_safe_sampler.seams import logger
+from vllm_safe_sampler.attach.seams import logger
 
 _BLOCK_SIZE = 1 << 22  # Elements worked on at once: small enough to stay in cache.
 _MAX_RUNS_SHOWN = 6

@@ -10,10 +10,10 @@ from functools import cache
 import numpy as np
 import torch
 
+from vllm_safe_sampler.contract.verdict import max_repairable_nans
 from vllm_safe_sampler.sampling.cpu import job, row, simd
 from vllm_safe_sampler.sampling.fused_reference import murmur_key
 from vllm_safe_sampler.sampling.rows import RowParams
-from vllm_safe_sampler.verdict import max_repairable_nans
 
 __all__ = ["fused_sample", "guard", "recheck"]
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numba import carray, cfunc, types
 
-from vllm_safe_sampler import verdict as verdict_module
+from vllm_safe_sampler.contract import verdict as verdict_module
 from vllm_safe_sampler.sampling.cpu.draw import draw
 from vllm_safe_sampler.sampling.cpu.judge import HEALTHY, judge
 from vllm_safe_sampler.sampling.cpu.noise import open_stream

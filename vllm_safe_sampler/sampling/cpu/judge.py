@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from vllm_safe_sampler.contract.verdict import Verdict
 from vllm_safe_sampler.sampling.cpu.row import (
     FLOAT32,
     INFINITY,
@@ -24,7 +25,6 @@ from vllm_safe_sampler.sampling.cpu.simd import (
     native,
     pointer,
 )
-from vllm_safe_sampler.verdict import Verdict
 
 HEALTHY, DAMAGED = int(Verdict.HEALTHY), int(Verdict.DAMAGED)
 EMPTY, DEAD = int(Verdict.EMPTY), int(Verdict.DEAD)

@@ -6,6 +6,7 @@ import torch
 import triton
 import triton.language as tl
 
+from vllm_safe_sampler.contract.verdict import max_repairable_nans
 from vllm_safe_sampler.sampling.gpu.draw import draw
 from vllm_safe_sampler.sampling.gpu.judge import (
     DEAD,
@@ -29,7 +30,6 @@ from vllm_safe_sampler.sampling.gpu.summary import (
     summarize_kernel,
 )
 from vllm_safe_sampler.sampling.rows import RowParams
-from vllm_safe_sampler.verdict import max_repairable_nans
 
 MAX_VOCAB_SIZE = 2**20  # One program holds a row's summary in its registers.
 

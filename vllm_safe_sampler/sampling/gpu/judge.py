@@ -10,7 +10,7 @@ import torch
 import triton
 import triton.language as tl
 
-from vllm_safe_sampler.verdict import Verdict, max_repairable_nans
+from vllm_safe_sampler.contract.verdict import Verdict, max_repairable_nans
 
 HEALTHY = tl.constexpr(Verdict.HEALTHY.value)
 DAMAGED = tl.constexpr(Verdict.DAMAGED.value)

@@ -6,15 +6,15 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch._subclasses import FakeTensorMode
 
-from vllm_safe_sampler.sampling import probs as probs_module
-from vllm_safe_sampler.sampling import reference
-from vllm_safe_sampler.sampling.probs import (
+from vllm_safe_sampler.contract.verdict import Verdict
+from vllm_safe_sampler.library import probs as probs_module
+from vllm_safe_sampler.library.probs import (
     DeadRowsError,
     RepairedRowsWarning,
     safe_multinomial,
     sanitize_probs,
 )
-from vllm_safe_sampler.verdict import Verdict
+from vllm_safe_sampler.sampling import reference
 
 nan, inf = torch.nan, torch.inf
 DTYPES = [torch.float16, torch.bfloat16, torch.float32, torch.float64]

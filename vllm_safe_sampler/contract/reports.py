@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field, fields
 from typing import Any, Self
 
-from vllm_safe_sampler.verdict import Verdict
+from vllm_safe_sampler.contract.verdict import Verdict
 
 FAULTS = ("damaged", "dead", "empty")
 OUTCOMES = ("healed", "inherited", "repaired", "failed")

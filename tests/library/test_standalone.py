@@ -15,10 +15,11 @@ from tests.sampling.backends import (
     to_device,
 )
 from vllm_safe_sampler import settings
-from vllm_safe_sampler.sampling import fused_reference, standalone
+from vllm_safe_sampler.contract.verdict import Verdict
+from vllm_safe_sampler.library import standalone
+from vllm_safe_sampler.library.standalone import sample
+from vllm_safe_sampler.sampling import fused_reference
 from vllm_safe_sampler.sampling.rows import RowParams
-from vllm_safe_sampler.sampling.standalone import sample
-from vllm_safe_sampler.verdict import Verdict
 
 FLAT = torch.zeros(8, 5000)
 

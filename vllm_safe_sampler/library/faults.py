@@ -2,7 +2,7 @@
 
 import torch
 
-from vllm_safe_sampler.verdict import Verdict
+from vllm_safe_sampler.contract.verdict import Verdict
 
 
 def explain(verdict: Verdict, position: int, dtype: torch.dtype) -> str:

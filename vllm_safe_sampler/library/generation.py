@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from transformers import GenerationMixin
 
-from vllm_safe_sampler.sampling.decoding import BeamGuard, DecodingGuard, TokenGuard
-from vllm_safe_sampler.sampling.faults import explain
-from vllm_safe_sampler.verdict import Verdict
+from vllm_safe_sampler.contract.verdict import Verdict
+from vllm_safe_sampler.library.decoding import BeamGuard, DecodingGuard, TokenGuard
+from vllm_safe_sampler.library.faults import explain
 
 _UNSUPPORTED = (
     "safe_generate guards transformers' own sampling, greedy search and beam search. It cannot "

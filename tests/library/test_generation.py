@@ -9,8 +9,8 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer, BloomConfig, T5Config
 from transformers import AutoModelForSeq2SeqLM as Seq2Seq
 
-from vllm_safe_sampler.sampling.generation import safe_generate
-from vllm_safe_sampler.verdict import Verdict
+from vllm_safe_sampler.contract.verdict import Verdict
+from vllm_safe_sampler.library.generation import safe_generate
 
 pytestmark = pytest.mark.slow
 

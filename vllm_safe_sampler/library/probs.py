@@ -5,8 +5,8 @@ import warnings
 
 import torch
 
+from vllm_safe_sampler.contract.verdict import Verdict
 from vllm_safe_sampler.sampling.kernels import guard
-from vllm_safe_sampler.verdict import Verdict
 
 
 class DeadRowsError(RuntimeError):

@@ -3,7 +3,7 @@
 import math
 from typing import Any
 
-from vllm_safe_sampler.verdict import Verdict
+from vllm_safe_sampler.contract.verdict import Verdict
 
 INVALID_LOGITS = "invalid_logits"
 NO_ALLOWED_TOKEN = "no_allowed_token"

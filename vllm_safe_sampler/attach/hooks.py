@@ -18,7 +18,7 @@ from typing import Any
 import wrapt
 
 from vllm_safe_sampler import models, no_gpu, settings
-from vllm_safe_sampler.seams import UnprotectedError
+from vllm_safe_sampler.attach.seams import UnprotectedError
 
 # Module, then patched name, then hook. A plain function is patched in the module that calls it.
 HOOKS = {
@@ -70,7 +70,7 @@ HOOKS = {
         "OpenAIServingResponses._run_background_request": "frontend.errors:responses_background",
     },
     "ray.actor": {
-        "ActorClass.options": "cluster:actor_options",
+        "ActorClass.options": "attach.cluster:actor_options",
     },
 }
 
@@ -149,7 +149,7 @@ def _hooked(
 ) -> Callable[..., Any]:
     """A plain function under the stock name, because Ray pickles the methods of actor classes."""
     # Resolved late: our modules import vLLM's, which are still being imported now.
-    resolve = functools.cache(lambda: pkgutil.resolve_name(f"{__package__}.{hook}"))
+    resolve = functools.cache(lambda: pkgutil.resolve_name(f"vllm_safe_sampler.{hook}"))
 
     def call(*args: Any, **kwargs: Any) -> Any:
         return resolve()(stock, *args, **kwargs) if enabled() else stock(*args, **kwargs)

@@ -8,8 +8,8 @@ import torch
 import wrapt
 from transformers import InfNanRemoveLogitsProcessor, StoppingCriteriaList
 
+from vllm_safe_sampler.contract.verdict import Verdict
 from vllm_safe_sampler.sampling.kernels import guard, recheck
-from vllm_safe_sampler.verdict import Verdict
 
 Processor = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
 

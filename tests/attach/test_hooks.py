@@ -6,12 +6,12 @@ import sys
 
 import pytest
 
-from vllm_safe_sampler.seams import UnprotectedError, adopt
+from vllm_safe_sampler.attach.seams import UnprotectedError, adopt
 
 SERVE = ("-m", "vllm_safe_sampler.serve")
 COUNT_LAYERS = """
 import importlib, wrapt
-import vllm_safe_sampler.hooks as hooks
+import vllm_safe_sampler.attach.hooks as hooks
 import vllm.sampling_params
 hooks.install(), hooks.install()
 layers = set()
@@ -50,7 +50,7 @@ def test_a_vllm_without_our_seams_starts_only_under_off(tmp_path, policy):
     (tmp_path / "vllm").mkdir()
     (tmp_path / "vllm/__init__.py").touch()
     (tmp_path / "vllm/outputs.py").touch()
-    code = "import vllm.outputs, vllm_safe_sampler.hooks as hooks; hooks.install()"
+    code = "import vllm.outputs, vllm_safe_sampler.attach.hooks as hooks; hooks.install()"
     status, output = python("-c", code, PYTHONPATH=str(tmp_path), SAFE_SAMPLER_POLICY=policy)
     assert bool(status) == (policy == "repair")
     for text in "vllm.outputs.RequestOutput.add", "vllm.v1.engine.core", "SAFE_SAMPLER_POLICY=off":

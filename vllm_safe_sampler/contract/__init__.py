@@ -1,0 +1,1 @@
+"""Verdicts, errors and reports: what every process agrees on. Imports no vLLM."""
