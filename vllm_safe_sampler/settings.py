@@ -3,6 +3,8 @@
 import os
 from enum import StrEnum
 
+import vllm_safe_sampler
+
 PREFIX = "SAFE_SAMPLER_"
 POLICY = f"{PREFIX}POLICY"
 NO_GPU = f"{PREFIX}NO_GPU"
@@ -50,6 +52,11 @@ def fused_on_gpu() -> bool:
 def current() -> dict[str, str]:
     """Every setting as another node must have it, defaults spelled out to beat that node's own."""
     return {POLICY: policy().value, NO_GPU: str(int(no_gpu())), FUSED_GPU: str(int(fused_on_gpu()))}
+
+
+def identity() -> str:
+    """What every process of one deployment must agree on."""
+    return f"version {vllm_safe_sampler.__version__} with policy {policy()}"
 
 
 def _switch(name: str) -> bool:

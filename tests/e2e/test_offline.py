@@ -31,7 +31,7 @@ def test_failures_are_returned_beside_good_outputs_and_counted(llm, tiny_llama):
     assert vllm_safe_sampler.stats(llm) == {
         "faults": {"damaged": 0, "dead": 1, "empty": 1},
         "retries": {"healed": 0, "inherited": 0, "repaired": 0, "failed": 1},
-        "errors": {"invalid_logits": 1, "no_allowed_token": 1},
+        "errors": {"invalid_logits": 1, "no_allowed_token": 1, "invalid_parameters": 0},
         "repairs": 0,
         "weight_findings": [
             "rank 0, the model: model.embed_tokens.weight: "

@@ -11,10 +11,10 @@ HEALTHY, DAMAGED, EMPTY, DEAD = Verdict
 
 def play(steps, strict=False):
     """Runs steps as the scheduler does. Returns the tally, the rows used, and whether it ended."""
-    history, used = History(), []
+    history, used = History(may_repair=not strict), []
     for rows in steps:
         report = StepReport(tokens=rows)
-        fault = history.find_fault(report, len(used), strict)
+        fault = history.find_fault(report, len(used))
         good = rows[: fault.good_tokens] if fault else rows
         history.count_repairs(report, len(good))
         used += good

@@ -30,7 +30,6 @@ HOOKS = {
     },
     "vllm.v1.engine.core": {
         "EngineCore._initialize_kv_caches": "engine.startup:protect_workers",
-        "EngineCore._initialize_effective_attention_block_size": "engine.startup:protect_scheduler",
     },
     "vllm.v1.executor.abstract": {
         "Executor.initialize_from_config": "engine.startup:initialize_from_config",
@@ -46,7 +45,6 @@ HOOKS = {
     },
     "vllm.outputs": {
         "RequestOutput.add": "frontend.outputs:merge_outputs",
-        "RequestError.to_exception": "frontend.errors:to_exception",
     },
     "vllm.entrypoints.common.offline": {
         "OfflineInferenceMixin._run_engine": "frontend.offline:run_engine",
@@ -59,15 +57,18 @@ HOOKS = {
         "AsyncLLM.get_supported_tasks": "frontend.health:check_engines",
         "AsyncLLM.check_health_generate": "frontend.health:check_health_generate",
     },
+    "vllm.entrypoints.openai.models.serving": {
+        "OpenAIServingModels.__init__": "frontend.outputs:note_serving_classes",
+    },
     "vllm.entrypoints.serve.engine.serving": {
         "BaseServing.create_error_response": "frontend.errors:create_error_response",
     },
     "vllm.entrypoints.launchers.app": {
-        "init_exception_handler": "frontend.replies:add_middleware",
+        "init_exception_handler": "frontend.middleware:add_middleware",
     },
     "vllm.entrypoints.openai.responses.serving": {
-        "OpenAIServingResponses.responses_stream_generator": "frontend.errors:responses_stream",
-        "OpenAIServingResponses._run_background_request": "frontend.errors:responses_background",
+        "OpenAIServingResponses.responses_stream_generator": "frontend.responses_api:stream",
+        "OpenAIServingResponses._run_background_request": "frontend.responses_api:background",
     },
     "ray.actor": {
         "ActorClass.options": "attach.cluster:actor_options",

@@ -36,7 +36,13 @@ def adopt(instance: Any, subclass: type[T], needs: tuple[str, ...] = ()) -> T:
     an override that nothing calls would pass every fault in silence.
     """
     if not isinstance(instance, subclass):
-        overrides = [name for name, it in vars(subclass).items() if hasattr(it, "__override__")]
+        overrides = [
+            name
+            for ours in subclass.__mro__
+            if ours.__module__.startswith("vllm_safe_sampler") or ours is subclass
+            for name, method in vars(ours).items()
+            if hasattr(method, "__override__")
+        ]
         require(instance, *overrides, *needs)
         instance.__class__ = _combined(subclass, type(instance))
     return instance

@@ -1,25 +1,47 @@
-"""The two errors that a client can get, and what they say."""
+"""The errors that a client can get, and what they say."""
 
 import math
-from typing import Any
+from enum import StrEnum
+from typing import TYPE_CHECKING
 
 from vllm_safe_sampler.contract.verdict import Verdict
 
+if TYPE_CHECKING:
+    from vllm.config import ModelConfig
+    from vllm.sampling_params import SamplingParams
+
 INVALID_LOGITS = "invalid_logits"
 NO_ALLOWED_TOKEN = "no_allowed_token"
-ERROR_NAMES = (INVALID_LOGITS, NO_ALLOWED_TOKEN)
+INVALID_PARAMETERS = "invalid_parameters"
+ERROR_NAMES = (INVALID_LOGITS, NO_ALLOWED_TOKEN, INVALID_PARAMETERS)
+
+_BANNING_BIAS = math.sqrt(3.4e38)  # Scaling may take a bias this low to -inf in float32.
 
 
-def invalid_logits(verdict: Verdict, where: str, recomputed: bool, wider_dtype: str | None) -> str:
-    what = (
-        "a few NaN logits, which policy strict does not repair,"
-        if verdict == Verdict.DAMAGED
-        else "NaN or infinite logits"
-    )
-    history = "also after recomputing" if recomputed else "and the request has no retries left"
+class WhyNoRetry(StrEnum):
+    RETURNED = "also after recomputing"
+    EXHAUSTED = "and the request has no retries left"
+    UNSAFE = "and this server's KV connector cannot recompute a request"
+
+
+class WhyNoRepair(StrEnum):
+    STRICT = "which policy strict does not repair"
+    UNTOLD = "which are not repaired because this kind of reply could not say so"
+
+
+def invalid_logits(
+    verdict: Verdict,
+    where: str,
+    why_no_retry: WhyNoRetry,
+    why_no_repair: WhyNoRepair | None,
+    wider_dtype: str | None,
+) -> str:
+    what = "NaN or infinite logits"
+    if verdict == Verdict.DAMAGED:
+        what = f"a few NaN logits, {why_no_repair}," if why_no_repair else "a few NaN logits"
     hint = f" float16 overflows easily: try --dtype {wider_dtype}." if wider_dtype else ""
     return (
-        f"{INVALID_LOGITS}: the model produced {what} at {where}, {history}.{hint} "
+        f"{INVALID_LOGITS}: the model produced {what} at {where}, {why_no_retry}.{hint} "
         "To find the cause, run `python -m vllm_safe_sampler.doctor MODEL` with this prompt."
     )
 
@@ -31,13 +53,23 @@ def no_allowed_token(where: str, constraints: list[str]) -> str:
     )
 
 
+def invalid_parameters(parameter: str, error: Exception) -> str:
+    """Only the error's type: its text may hold the user's, or a path on the server."""
+    return (
+        f"{INVALID_PARAMETERS}: the engine could not take on this request's {parameter} "
+        f"({type(error).__name__}). Correct it, or leave it out."
+    )
+
+
 def position_name(position: int, prompt_length: int) -> str:
     if position < prompt_length:
         return f"prompt position {position}"
     return f"output position {position - prompt_length}"
 
 
-def constraints_at(params: Any, output_position: int, model_config: Any) -> list[str]:
+def constraints_at(
+    params: "SamplingParams", output_position: int, model_config: "ModelConfig"
+) -> list[str]:
     """The names of what can ban a token there. Their values may be the user's text."""
     active = {
         "allowed_token_ids": params.allowed_token_ids,
@@ -49,6 +81,3 @@ def constraints_at(params: Any, output_position: int, model_config: Any) -> list
         "the server's logits processors": model_config.logits_processors,
     }
     return [name for name, value in active.items() if value] or ["the sampling parameters"]
-
-
-_BANNING_BIAS = math.sqrt(3.4e38)  # Scaling may take a bias this low to -inf in float32.

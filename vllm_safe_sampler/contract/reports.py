@@ -5,10 +5,16 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field, fields
 from typing import Any, Self
 
+from vllm_safe_sampler.contract.messages import ERROR_NAMES
 from vllm_safe_sampler.contract.verdict import Verdict
 
 FAULTS = ("damaged", "dead", "empty")
 OUTCOMES = ("healed", "inherited", "repaired", "failed")
+
+# A key of `SamplingParams.extra_args`. The frontend sets it where a reply cannot carry a mark.
+NO_REPAIRS = "safe_sampler_no_repairs"
+
+Mark = dict[str, int]
 
 
 @dataclass
@@ -20,6 +26,8 @@ class StepReport:
     # By prompt position, for rows that gave a prompt logprob.
     prompt: dict[int, Verdict] = field(default_factory=dict)
     during_weight_update: bool = False
+    # The error's message, if the worker could not take on the request's parameters.
+    refusal: str | None = None
 
 
 def _bits(width: int) -> Any:
@@ -40,13 +48,22 @@ class Tally:
     repaired: int = _bits(1)
     failed: int = _bits(1)
     repaired_steps: int = _bits(28)
-    # For the canary, on a request that failed.
+    # On a request that failed: which of ERROR_NAMES, from 1, and what the canary needs.
+    error_number: int = _bits(3)
     engine_rank: int = _bits(16)
     during_weight_update: int = _bits(1)
 
     @property
     def retries(self) -> int:
         return sum(getattr(self, outcome) for outcome in OUTCOMES)
+
+    @property
+    def error(self) -> str | None:
+        return ERROR_NAMES[self.error_number - 1] if self.error_number else None
+
+    @error.setter
+    def error(self, name: str) -> None:
+        self.error_number = ERROR_NAMES.index(name) + 1
 
     def add(self, name: str, amount: int = 1) -> None:
         setattr(self, name, getattr(self, name) + amount)
@@ -65,17 +82,17 @@ class Tally:
             values.append(value)
         return cls(*values)
 
-    def mark(self) -> dict[str, int] | None:
+    def mark(self) -> Mark | None:
         """What the client is told."""
         if self.repaired_steps or self.retries:
             return {"repaired_steps": self.repaired_steps, "retries": self.retries}
         return None
 
 
-_WIDTHS = [(it.name, it.metadata["bits"]) for it in fields(Tally)]
+_WIDTHS = [(count.name, count.metadata["bits"]) for count in fields(Tally)]
 
 
-def total_mark(marks: Iterable[dict[str, int] | None]) -> dict[str, int] | None:
+def total_mark(marks: Iterable[Mark | None]) -> Mark | None:
     """One mark for a reply that several requests have gone into."""
     total: Counter[str] = Counter()
     for mark in marks:

@@ -1,12 +1,14 @@
 """Keeps NaN in the caches from outliving the request that wrote it."""
 
-from itertools import chain
-from typing import Any
+from vllm.v1.core.encoder_cache_manager import EncoderCacheManager
+from vllm.v1.core.kv_cache_manager import KVCacheManager
+from vllm.v1.kv_cache_interface import KVCacheConfig
+from vllm.v1.request import Request
 
 from vllm_safe_sampler.attach.seams import require
 
 
-def zero_new_blocks(kv_cache_config: Any) -> None:
+def zero_new_blocks(kv_cache_config: KVCacheConfig) -> None:
     """Have vLLM zero each block as it allocates it, as it does for hybrid models.
 
     Kernels may read a block's unused slots and weight them by 0, which NaN survives. Zeroing
@@ -16,22 +18,29 @@ def zero_new_blocks(kv_cache_config: Any) -> None:
     kv_cache_config.needs_kv_cache_zeroing = True
 
 
-def suspect_blocks(manager: Any, request: Any) -> set[int]:
-    """The blocks that a request holds, and those that it left in the prefix cache if preempted."""
-    held = chain.from_iterable(manager.get_block_ids(request.request_id))
-    if not manager.enable_caching:
-        return set(held)
-    cached, *_ = manager.coordinator.find_longest_cache_hit(
-        request.block_hashes, request.num_tokens, request.num_tokens
-    )
-    return {*held, *(block.block_id for block in chain.from_iterable(cached))}
+def suspect_blocks(manager: KVCacheManager, request: Request) -> list[set[int]]:
+    """For each KV cache group: the blocks that a request holds, or left cached if preempted."""
+    by_group = [set(held) for held in manager.get_block_ids(request.request_id)]
+    if manager.enable_caching:
+        cached, *_ = manager.coordinator.find_longest_cache_hit(
+            request.block_hashes, request.num_tokens, request.num_tokens
+        )
+        for block_ids, blocks in zip(by_group, cached, strict=False):
+            block_ids.update(block.block_id for block in blocks)
+    return by_group
 
 
-def evict_encoder_outputs(manager: Any, request: Any) -> set[str]:
+def evict_blocks(manager: KVCacheManager, by_group: list[set[int]]) -> None:
+    """A block's id holds only in its group's pool, and HiSparse's host group has its own."""
+    for group, block_ids in zip(manager.coordinator.single_type_managers, by_group, strict=False):
+        group.block_pool.evict_blocks(block_ids)
+
+
+def evict_encoder_outputs(manager: EncoderCacheManager, request: Request) -> set[str]:
     """A NaN in an image's embedding would fail the retry, and every request with that image."""
     # Encoder-decoder models cache nothing, and an entry in use is its user's to evict.
     unused = getattr(manager, "freeable", ())
-    evicted = {it.identifier for it in request.mm_features if it.identifier in unused}
+    evicted = {item.identifier for item in request.mm_features if item.identifier in unused}
     for identifier in evicted:
         manager._evict(identifier, report=True)
     return evicted

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from vllm_safe_sampler.contract.messages import WhyNoRetry
 from vllm_safe_sampler.contract.reports import StepReport, Tally
 from vllm_safe_sampler.contract.verdict import Verdict
 
@@ -16,31 +17,36 @@ class Fault(NamedTuple):
     verdict: Verdict
     position: int  # Of the token that the row was to give or to score, counting the prompt.
     good_tokens: int  # How many of this step's tokens come before it.
-    returned: bool  # The last retry got no further than this.
-    retry: bool
+    why_no_retry: WhyNoRetry | None
+
+    @property
+    def retry(self) -> bool:
+        """An empty row is the request's own doing, so it would come back."""
+        return self.verdict != Verdict.EMPTY and self.why_no_retry is None
 
 
 @dataclass
 class History:
-    """What has happened to one request. It is kept on the request, and goes with it."""
+    """What has happened to one request."""
 
+    may_repair: bool = True
+    may_retry: bool = True
     tally: Tally = field(default_factory=Tally)
     retried_at: int = -1  # Its length in tokens at the last retry.
     outcome: str = ""  # Of the last retry.
     repairs: bool = False  # Its damage has outlasted recomputing.
 
-    def find_fault(self, report: StepReport, length: int, strict: bool) -> Fault | None:
+    def find_fault(self, report: StepReport, length: int) -> Fault | None:
         """Rule on a step of a request that was `length` tokens long before it."""
         rows = [(verdict, position, 0) for position, verdict in sorted(report.prompt.items())]
         rows += [(verdict, length + i, i) for i, verdict in enumerate(report.tokens) if verdict]
         for verdict, position, good_tokens in rows:
-            returned = length + good_tokens == self.retried_at
-            retry = verdict != Verdict.EMPTY and not returned and self.tally.retries < MAX_RETRIES
-            fault = Fault(verdict, position, good_tokens, returned, retry)
-            if verdict != Verdict.DAMAGED or strict or (retry and not self.repairs):
+            fault = Fault(verdict, position, good_tokens, self._why_no_retry(length + good_tokens))
+            repairable = verdict == Verdict.DAMAGED and self.may_repair and self.may_retry
+            if not repairable or (fault.retry and not self.repairs):
                 return fault
             if not self.repairs:
-                self._begin_repairs(returned)
+                self._begin_repairs(fault)
         return None
 
     def count_repairs(self, report: StepReport, num_tokens_used: int) -> None:
@@ -49,7 +55,7 @@ class History:
             self.tally.repaired_steps += used.count(Verdict.DAMAGED)
 
     def count_fault(self, fault: Fault, length: int, inherited: bool) -> None:
-        if fault.returned and fault.verdict != Verdict.EMPTY:
+        if fault.why_no_retry == WhyNoRetry.RETURNED and fault.verdict != Verdict.EMPTY:
             self._revise_outcome("failed")
         else:
             self.tally.add(fault.verdict.name.lower())
@@ -59,9 +65,16 @@ class History:
             self.outcome = "inherited" if inherited else "healed"
             self.tally.add(self.outcome)
 
-    def _begin_repairs(self, returned: bool) -> None:
+    def _why_no_retry(self, length: int) -> WhyNoRetry | None:
+        if not self.may_retry:
+            return WhyNoRetry.UNSAFE
+        if length == self.retried_at:
+            return WhyNoRetry.RETURNED
+        return WhyNoRetry.EXHAUSTED if self.tally.retries >= MAX_RETRIES else None
+
+    def _begin_repairs(self, fault: Fault) -> None:
         self.repairs = True
-        if returned:
+        if fault.why_no_retry == WhyNoRetry.RETURNED:
             self._revise_outcome("repaired")
         else:
             self.tally.damaged += 1

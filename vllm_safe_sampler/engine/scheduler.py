@@ -1,188 +1,200 @@
 """Acts on the workers' reports: withholds faulty tokens, then retries or ends the request."""
 
-import time
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import Any
-from weakref import WeakSet
+from weakref import WeakKeyDictionary
 
 import torch
 from typing_extensions import override
-from vllm.outputs import RequestError
-from vllm.v1.core.sched.scheduler import Scheduler
-from vllm.v1.request import Request, RequestStatus
+from vllm.v1.core.sched.output import SchedulerOutput
+from vllm.v1.engine import EngineCoreOutput, EngineCoreOutputs, FinishReason
+from vllm.v1.outputs import ModelRunnerOutput
+from vllm.v1.request import Request
 
 from vllm_safe_sampler import settings
-from vllm_safe_sampler.attach.seams import UnprotectedError, adopt
 from vllm_safe_sampler.contract import messages
-from vllm_safe_sampler.contract.reports import StepReport
+from vllm_safe_sampler.contract.messages import WhyNoRepair
+from vllm_safe_sampler.contract.reports import NO_REPAIRS, StepReport
 from vllm_safe_sampler.contract.verdict import Verdict
 from vllm_safe_sampler.engine import kv_cache
 from vllm_safe_sampler.engine.fault_log import FaultLog
+from vllm_safe_sampler.engine.retries import RetryingScheduler, retries_are_safe
 from vllm_safe_sampler.engine.rulings import Fault, History
-
-_USED_AFTER_A_FAULT = (
-    "grammar_compile_error_reqs",
-    "_preempt_request",
-    "running",
-    "kv_cache_manager.evict_blocks",
-    "kv_cache_manager.coordinator.find_longest_cache_hit",
-    "encoder_cache_manager._evict",
-)
-
-
-def protect(core: Any) -> None:
-    if not isinstance(core.scheduler, Scheduler):
-        raise UnprotectedError(f"{type(core.scheduler).__name__} is not one of vLLM's schedulers")
-    scheduler = adopt(core.scheduler, SafeScheduler, needs=_USED_AFTER_A_FAULT)
-    scheduler.strict = settings.policy() == settings.Policy.STRICT
-    scheduler.undrafted = WeakSet()
-    scheduler.evicted_embeddings = set()
-    scheduler.fault_log = FaultLog(
-        lambda: [it for rank in core.collective_rpc("safe_sampler_findings") for it in rank[:3]]
-    )
-    scheduler.wider_dtype = None
-    if core.vllm_config.model_config.dtype == torch.float16:
-        has_bfloat16 = all(rank.has_bfloat16 for rank in core.safe_sampler_ranks)
-        scheduler.wider_dtype = "bfloat16" if has_bfloat16 else "float32"
 
 
 @dataclass
-class _Case:
-    """A faulty request, from before vLLM handles the step until after."""
+class _FaultyStep:
+    """One request's share of a step, from before vLLM handles the step until after."""
 
     request: Request
     report: StepReport
-    fault: Fault | None  # None where every row is healthy or repaired.
-    suspect_blocks: set[int]
+    history: History
+    had_drafts: bool
+    had_cached_kv: bool
+    fault: Fault | None = None  # None where every row is repaired, or the request is refused.
+    suspect_blocks: list[set[int]] = field(default_factory=list)
+    outputs: list[EngineCoreOutput] = field(default_factory=list)
 
 
-class SafeScheduler(Scheduler):
-    strict: bool
-    wider_dtype: str | None
-    fault_log: FaultLog
-    # Requests that no longer speculate: a draft's NaN can leak to the rows before it.
-    undrafted: WeakSet[Request]
-    evicted_embeddings: set[str]
+class SafeScheduler(RetryingScheduler):
+    def set_up(self, weight_findings: Callable[[], list[str]], wider_dtype: str | None) -> None:
+        self.set_up_retries()
+        self._strict = settings.policy() == settings.Policy.STRICT
+        self._may_retry = retries_are_safe(self.vllm_config)
+        self._wider_dtype = wider_dtype
+        self._weight_findings = weight_findings
+        self._fault_log = FaultLog(weight_findings)
+        self._histories: WeakKeyDictionary[Request, History] = WeakKeyDictionary()
+        self._evicted_embeddings: set[str] = set()
 
     @override
-    def schedule(self, *args: Any, **kwargs: Any) -> Any:
-        if self.undrafted:
-            for request in self.undrafted:
-                request.spec_token_ids = []
+    def schedule(self, *args: Any, **kwargs: Any) -> SchedulerOutput:
         output = super().schedule(*args, **kwargs)
-        if self.evicted_embeddings:
+        if self._evicted_embeddings:
             # vLLM lets workers keep an entry that is allocated again at once, as a retry's is.
-            output.free_encoder_mm_hashes.extend(self.evicted_embeddings)
-            self.evicted_embeddings.clear()
+            output.free_encoder_mm_hashes.extend(self._evicted_embeddings)
+            self._evicted_embeddings.clear()
         return output
 
     @override
-    def update_from_output(self, scheduler_output: Any, step: Any) -> Any:
-        reports = step.num_nans_in_logits
+    def update_from_output(
+        self, scheduler_output: SchedulerOutput, model_runner_output: ModelRunnerOutput
+    ) -> dict[int, EngineCoreOutputs]:
+        reports: dict[str, StepReport] = model_runner_output.num_nans_in_logits
         if not reports:
-            return super().update_from_output(scheduler_output, step)
-        step.num_nans_in_logits = None
-        indices = {req_id: index for index, req_id in enumerate(step.req_ids)}
-        cases = [
-            self._withhold(request, report, step, indices[req_id])
-            for req_id, report in reports.items()
-            if (request := self.requests.get(req_id)) and _takes_output(request)
-        ]
-        results = super().update_from_output(scheduler_output, step)
-        outputs: dict[str, list[Any]] = {case.request.request_id: [] for case in cases}
+            return super().update_from_output(scheduler_output, model_runner_output)
+        model_runner_output.num_nans_in_logits = None
+        steps = {}
+        for index, req_id in enumerate(model_runner_output.req_ids):
+            if req_id in reports and _takes_output(request := self.requests.get(req_id)):
+                steps[req_id] = step = _FaultyStep(
+                    request,
+                    reports[req_id],
+                    self._history(request),
+                    had_drafts=req_id in scheduler_output.scheduled_spec_decode_tokens,
+                    had_cached_kv=self.began_with_cached_kv(request),
+                )
+                self._withhold(step, model_runner_output, index)
+        results = super().update_from_output(scheduler_output, model_runner_output)
         for client in results.values():
             for output in client.outputs:
-                outputs.get(output.request_id, []).append(output)
-        for case in cases:
-            self._settle(case, outputs[case.request.request_id])
+                if output.request_id in steps:
+                    steps[output.request_id].outputs.append(output)
+        for step in steps.values():
+            self._settle(step)
         return results
 
-    def _withhold(self, request: Request, report: StepReport, step: Any, index: int) -> _Case:
+    def _history(self, request: Request) -> History:
+        if request not in self._histories:
+            may_repair = self._why_no_repair(request) is None
+            self._histories[request] = History(may_repair, self._may_retry)
+        return self._histories[request]
+
+    def _why_no_repair(self, request: Request) -> WhyNoRepair | None:
+        if self._strict:
+            return WhyNoRepair.STRICT
+        extra_args = request.sampling_params.extra_args
+        return WhyNoRepair.UNTOLD if extra_args and NO_REPAIRS in extra_args else None
+
+    def _withhold(self, step: _FaultyStep, output: ModelRunnerOutput, index: int) -> None:
         """Leave vLLM only the tokens before the fault, and have it end a hopeless request."""
-        history = vars(request).setdefault("safe_sampler", History())
-        was_repairing = history.repairs
-        fault = history.find_fault(report, request.num_tokens, self.strict)
-        if history.repairs and not was_repairing:
-            self._log(request, Verdict.DAMAGED, request.num_tokens, "repaired from here on")
-        if fault is None:
-            return _Case(request, report, None, set())
+        request, history = step.request, step.history
+        if not step.report.refusal:
+            was_repairing = history.repairs
+            step.fault = history.find_fault(step.report, request.num_tokens)
+            if history.repairs and not was_repairing:
+                self._log(request, Verdict.DAMAGED, request.num_tokens, "repaired from here on")
+            if step.fault is None:
+                return
 
-        del step.sampled_token_ids[index][fault.good_tokens :]
-        if not fault.good_tokens:  # vLLM asserts that these come with a token.
-            step.prompt_logprobs_dict.pop(request.request_id, None)
-            step.prompt_token_id_logprobs_dict.pop(request.request_id, None)
-        if not fault.retry:
-            self.grammar_compile_error_reqs[request.request_id] = self._error(request, fault)
-        if fault.verdict == Verdict.EMPTY:
-            return _Case(request, report, fault, set())
-        return _Case(
-            request, report, fault, kv_cache.suspect_blocks(self.kv_cache_manager, request)
-        )
+        good_tokens = step.fault.good_tokens if step.fault else 0
+        del output.sampled_token_ids[index][good_tokens:]
+        if not good_tokens:  # vLLM asserts that these come with a token.
+            output.prompt_logprobs_dict.pop(request.request_id, None)
+            output.prompt_token_id_logprobs_dict.pop(request.request_id, None)
+        if not (step.fault and step.fault.retry):
+            # With a `RequestError` in place of None, the frontend would skip its clean-up.
+            self.grammar_compile_error_reqs.update({request.request_id: None})
+        if step.fault and step.fault.verdict != Verdict.EMPTY:
+            step.suspect_blocks = kv_cache.suspect_blocks(self.kv_cache_manager, request)
 
-    def _settle(self, case: _Case, outputs: list[Any]) -> None:
-        request, fault = case.request, case.fault
-        history: History = request.safe_sampler
-        history.count_repairs(case.report, sum(len(output.new_token_ids) for output in outputs))
-        # Good tokens may have finished the request before the fault mattered.
-        finished = any(output.finished and output.error is None for output in outputs)
+    def _settle(self, step: _FaultyStep) -> None:
+        request, fault, tally = step.request, step.fault, step.history.tally
         # Only now, because vLLM caches blocks as it takes their tokens.
-        self.kv_cache_manager.evict_blocks(case.suspect_blocks)
-        for output in outputs:
-            output.num_nans_in_logits = history.tally.pack()
+        kv_cache.evict_blocks(self.kv_cache_manager, step.suspect_blocks)
+        step.history.count_repairs(step.report, sum(len(o.new_token_ids) for o in step.outputs))
+        # vLLM copies the request's number into its later outputs.
+        request.num_nans_in_logits = tally.pack()
+        for output in step.outputs:
+            output.num_nans_in_logits = request.num_nans_in_logits
 
-        if fault is not None and not finished:
-            prefill = request.prefill_stats  # Gone once the first token is out.
-            inherited = bool(prefill and prefill.num_cached_tokens)
-            history.count_fault(fault, request.num_tokens, inherited)
-            self._log(
-                request, fault.verdict, fault.position, "retrying" if fault.retry else "ended"
-            )
-            if not fault.retry:
-                self._explain_error(history, case.report, outputs[-1])
-            elif not request.is_finished():
-                self._retry(request, fault)
-            if fault.verdict != Verdict.EMPTY:
-                encoder_cache = self.encoder_cache_manager
-                self.evicted_embeddings |= kv_cache.evict_encoder_outputs(encoder_cache, request)
-        request.num_nans_in_logits = history.tally.pack()  # vLLM copies it into later outputs.
+        # Good tokens may have finished the request before the fault mattered.
+        failed = bool(step.outputs) and step.outputs[-1].finish_reason == FinishReason.ERROR
+        if fault and (failed or not request.is_finished()):
+            self._act_on_fault(step, fault, failed)
+            request.num_nans_in_logits = tally.pack()
+        if failed and (fault or step.report.refusal):
+            self._explain_error(step, step.outputs[-1])
 
-    def _retry(self, request: Request, fault: Fault) -> None:
-        """Recompute from the prompt and the good tokens, past every cache."""
-        request.prefix_cache_hit_limit = 0
-        if fault.verdict == Verdict.DEAD and self.num_spec_tokens:
-            self.undrafted.add(request)
-        if request.status == RequestStatus.RUNNING:
-            self.running.remove(request)
-            self._preempt_request(request, time.monotonic(), drop_stale_output=True)
-        else:  # vLLM preempted it while this step ran, and would deliver the steps behind it.
-            request.drop_stale_output = True
+    def _act_on_fault(self, step: _FaultyStep, fault: Fault, failed: bool) -> None:
+        request, history = step.request, step.history
+        inherited = fault.retry and self._may_be_a_clients_doing(step)
+        history.count_fault(fault, request.num_tokens, inherited)
+        self._log(request, fault.verdict, fault.position, "ended" if failed else "retrying")
+        if not failed:
+            self.retry(request)
+            if step.had_drafts and fault.verdict == Verdict.DEAD:
+                self.pause_drafts(request, history.tally.retries)
+        if fault.verdict != Verdict.EMPTY:
+            encoder_cache = self.encoder_cache_manager
+            self._evicted_embeddings |= kv_cache.evict_encoder_outputs(encoder_cache, request)
 
-    def _error(self, request: Request, fault: Fault) -> RequestError:
-        prompt_length = request.num_prompt_tokens
-        where = messages.position_name(fault.position, prompt_length)
+    def _may_be_a_clients_doing(self, step: _FaultyStep) -> bool:
+        """A retry leaves out cached KV and drafts, so it also heals NaN that came in with them."""
+        if step.had_cached_kv:
+            return True
+        is_float16 = self.vllm_config.model_config.dtype == torch.float16
+        return step.had_drafts and (is_float16 or bool(self._weight_findings()))
+
+    def _explain_error(self, step: _FaultyStep, output: EngineCoreOutput) -> None:
+        tally = step.history.tally
+        tally.error, output.stop_reason = self._error(step)
+        tally.engine_rank = self.parallel_config.data_parallel_index
+        tally.during_weight_update = step.report.during_weight_update
+        output.num_nans_in_logits = tally.pack()
+        # vLLM sends these with a request's first token, and counts its prompt tokens from them.
+        output.prefill_stats = step.request.take_prefill_stats()
+
+    def _error(self, step: _FaultyStep) -> tuple[str, str | None]:
+        """Its name and its message."""
+        request, fault = step.request, step.fault
+        if fault is None:
+            return messages.INVALID_PARAMETERS, step.report.refusal
+        where = messages.position_name(fault.position, request.num_prompt_tokens)
         if fault.verdict == Verdict.EMPTY:
             constraints = messages.constraints_at(
                 request.sampling_params,
-                fault.position - prompt_length,
+                fault.position - request.num_prompt_tokens,
                 self.vllm_config.model_config,
             )
-            message = messages.no_allowed_token(where, constraints)
-            return RequestError(messages.NO_ALLOWED_TOKEN, message)
-        message = messages.invalid_logits(fault.verdict, where, fault.returned, self.wider_dtype)
-        return RequestError(messages.INVALID_LOGITS, message)
-
-    def _explain_error(self, history: History, report: StepReport, output: Any) -> None:
-        history.tally.engine_rank = self.parallel_config.data_parallel_index
-        history.tally.during_weight_update = report.during_weight_update
-        output.num_nans_in_logits = history.tally.pack()
-        output.stop_reason = output.error.message  # All that the offline `LLM` passes on.
+            return messages.NO_ALLOWED_TOKEN, messages.no_allowed_token(where, constraints)
+        return messages.INVALID_LOGITS, messages.invalid_logits(
+            fault.verdict,
+            where,
+            fault.why_no_retry or messages.WhyNoRetry.EXHAUSTED,
+            self._why_no_repair(request),
+            self._wider_dtype,
+        )
 
     def _log(self, request: Request, verdict: Verdict, position: int, action: str) -> None:
         where = messages.position_name(position, request.num_prompt_tokens)
-        self.fault_log.write(request, verdict.name.lower(), where, action, verdict != Verdict.EMPTY)
+        model_fault = verdict != Verdict.EMPTY
+        self._fault_log.write(request, verdict.name.lower(), where, action, model_fault)
 
 
-def _takes_output(request: Request) -> bool:
+def _takes_output(request: Request | None) -> bool:
     """Steps that were in flight at a retry ran on the bad KV. They must not spend another one."""
-    dropped = request.num_stale_output_tokens > 0 and request.drop_stale_output
-    return not dropped and not request.is_finished()
+    if request is None or request.is_finished():
+        return False
+    return not (request.num_stale_output_tokens > 0 and request.drop_stale_output)

@@ -9,8 +9,10 @@ from vllm import envs
 import vllm_safe_sampler
 from vllm_safe_sampler import settings
 from vllm_safe_sampler.attach import hooks
-from vllm_safe_sampler.attach.seams import UnprotectedError, logger
+from vllm_safe_sampler.attach.seams import UnprotectedError, adopt, logger
 from vllm_safe_sampler.engine import kv_cache
+from vllm_safe_sampler.engine.core import SafeEngineCore
+from vllm_safe_sampler.settings import identity
 from vllm_safe_sampler.worker import setup
 
 
@@ -31,7 +33,7 @@ def protect_workers(stock: Callable[..., Any], core: Any, config: Any) -> Any:
     hooks.install()
     if not generates(config):
         return stock(core, config)
-    ranks = core.safe_sampler_ranks = _ask_ranks(core)
+    ranks = _ask_ranks(core)
     if _may_fuse(config):
         if all(rank.can_fuse for rank in ranks):
             core.collective_rpc(setup.enable_fusion)
@@ -49,6 +51,10 @@ def protect_workers(stock: Callable[..., Any], core: Any, config: Any) -> Any:
     policy = settings.policy()
     logger.info("safe sampler active on %d/%d workers, policy %s", num_active, num_ranks, policy)
     kv_cache.zero_new_blocks(kv_config)
+    wider_dtype = None
+    if config.model_config.dtype == torch.float16:
+        wider_dtype = "bfloat16" if all(rank.has_bfloat16 for rank in ranks) else "float32"
+    adopt(core, SafeEngineCore).set_up(wider_dtype)
     return kv_config
 
 
@@ -60,33 +66,8 @@ def initialize_from_config(stock: Callable[..., Any], executor: Any, kv_configs:
     return stock(executor, kv_configs)
 
 
-def protect_scheduler(stock: Callable[..., Any], core: Any) -> Any:
-    """Hooks the engine's first call after it has built its scheduler."""
-    from vllm_safe_sampler.engine import scheduler
-
-    if generates(core.vllm_config):
-        scheduler.protect(core)
-        core.safe_sampler_status = _EngineStatus()
-    return stock(core)
-
-
 def generates(config: Any) -> bool:
     return config.model_config.runner_type != "pooling"
-
-
-def identity() -> str:
-    return f"version {vllm_safe_sampler.__version__} with policy {settings.policy()}"
-
-
-class _EngineStatus:
-    """A utility method of the engine, so that all its API servers agree on its health."""
-
-    broken = False
-
-    def __call__(self, broken: bool | None = None) -> tuple[str, bool]:
-        if broken is not None:
-            self.broken = broken
-        return identity(), self.broken
 
 
 def _ask_ranks(core: Any) -> list[setup.RankStatus]:

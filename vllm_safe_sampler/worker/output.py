@@ -1,7 +1,6 @@
 """Turns a step's verdicts, once they are on the host, into reports for the engine."""
 
 from collections import defaultdict
-from collections.abc import Callable
 
 import numpy as np
 from typing_extensions import override
@@ -18,28 +17,57 @@ class ReportingOutput(AsyncOutput):
     """Sends a `StepReport` for each faulty request, and on a healthy step nothing at all."""
 
     num_nans: np.ndarray | None
-    prompt_verdicts: list[PromptVerdicts]
-    new_report: Callable[[], StepReport]
+
+    def set_up(
+        self, prompt_verdicts: list[PromptVerdicts], refusals: dict[str, str], updating: bool
+    ) -> None:
+        self._prompt_verdicts, self._refusals, self._updating = prompt_verdicts, refusals, updating
 
     @override
     def get_output(self) -> ModelRunnerOutput:
         # Left in place, it would become a dict with an entry for every request.
         verdicts, self.num_nans = self.num_nans, None
+        self.copy_event.synchronize()
+        if verdicts is None or not (
+            self._prompt_verdicts or self._refusals or np.count_nonzero(verdicts)
+        ):
+            return super().get_output()
+        reports = self._reports(verdicts)
+        if self.pending_aux_output is not None:
+            self._distrust_routing(reports)
         output = super().get_output()
-        if verdicts is not None and (self.prompt_verdicts or np.count_nonzero(verdicts)):
-            output.num_nans_in_logits = self._reports(output, verdicts) or None
+        output.num_nans_in_logits = reports or None
         return output
 
-    def _reports(self, output: ModelRunnerOutput, verdicts: np.ndarray) -> dict[str, StepReport]:
-        reports: dict[str, StepReport] = defaultdict(self.new_report)
+    def _reports(self, verdicts: np.ndarray) -> dict[str, StepReport]:
+        reports: dict[str, StepReport] = defaultdict(
+            lambda: StepReport(during_weight_update=self._updating)
+        )
         if verdicts.ndim == 1:
             shifts = BITS_PER_VERDICT * np.arange(self.sampled_token_ids.shape[1])
             verdicts = (verdicts[:, None] >> shifts) % (1 << BITS_PER_VERDICT)
         for index in np.flatnonzero(verdicts.any(axis=1)):
-            used = verdicts[index, : len(output.sampled_token_ids[index])]
-            if used.any():
-                reports[output.req_ids[index]].tokens = [Verdict(it) for it in used]
-        for step in self.prompt_verdicts:
+            num_used = self.num_sampled_tokens_np[index]
+            # An unfinished prefill samples no token, but its routing is used.
+            if self.pending_aux_output is not None and verdicts[index, 0] == Verdict.DEAD:
+                num_used = max(num_used, 1)
+            if (used := verdicts[index, :num_used]).any():
+                req_id = self.model_runner_output.req_ids[index]
+                reports[req_id].tokens = [Verdict(verdict) for verdict in used]
+        for step in self._prompt_verdicts:
             for req_id, faults in step.faults():
                 reports[req_id].prompt |= faults
+        for req_id, message in self._refusals.items():
+            reports[req_id].refusal = message
         return dict(reports)
+
+    def _distrust_routing(self, reports: dict[str, StepReport]) -> None:
+        from vllm_safe_sampler.worker import routed_experts
+
+        good_rows = {
+            req_id: report.tokens.index(Verdict.DEAD)
+            for req_id, report in reports.items()
+            if Verdict.DEAD in report.tokens
+        }
+        if good_rows:
+            routed_experts.distrust(self.pending_aux_output, good_rows)

@@ -1,20 +1,18 @@
 """Puts the safe sampler into one rank's model runner, when the engine asks."""
 
-import functools
 from typing import Any
 
 import torch
 from typing_extensions import override
 from vllm.v1.watermarking.gpu_sampler import GPUWatermarkSampler
 from vllm.v1.worker.gpu.async_utils import AsyncOutput
-from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 from vllm.v1.worker.gpu.sample.sampler import Sampler
 from vllm.v1.worker.gpu.spec_decode.rejection_sampler import RejectionSampler
 from vllm.v1.worker.gpu.structured_outputs import StructuredOutputsWorker
 from vllm.v1.worker.gpu_worker import Worker
 
 from vllm_safe_sampler.attach.seams import UnprotectedError, adopt
-from vllm_safe_sampler.contract.reports import StepReport
+from vllm_safe_sampler.worker.intake import ContainingRunner
 from vllm_safe_sampler.worker.output import ReportingOutput
 from vllm_safe_sampler.worker.prompt_logprobs import SafePromptLogprobsWorker
 from vllm_safe_sampler.worker.sampler import SafeSampler
@@ -34,7 +32,7 @@ class SafeWorker(Worker):
         super().sleep(level, **kwargs)
 
 
-class SafeModelRunner(GPUModelRunner):
+class SafeModelRunner(ContainingRunner):
     worker: Any
     masked_token_ids: torch.Tensor | None
 
@@ -90,13 +88,10 @@ class SafeModelRunner(GPUModelRunner):
         if isinstance(output, AsyncOutput):
             output.__class__ = ReportingOutput
             updating = self.worker._weight_update_active or self.worker.awaits_weights
-            output.new_report = _UPDATING if updating else StepReport
             prompt_logprobs = self.prompt_logprobs_worker
-            output.prompt_verdicts, prompt_logprobs.pending = prompt_logprobs.pending, []
+            output.set_up(prompt_logprobs.pending, self.refusals, updating)
+            prompt_logprobs.pending = []
         return result
-
-
-_UPDATING = functools.partial(StepReport, during_weight_update=True)
 
 
 class _JudgeBeforeGrammar(StructuredOutputsWorker):

@@ -30,6 +30,7 @@ def protect(wrapper: Any, fuse_on_gpu: bool) -> RankStatus:
     adopt(worker, SafeWorker, needs=("_weight_update_active",))
     runner = adopt(worker.model_runner, SafeModelRunner, needs=("masked_token_ids",))
     runner.worker = worker
+    runner.set_up_intake()
     runner.protect_sampling()
     worker.safe_sampler_findings = WeightFindings(runner, worker.rank)
     can_fuse = runner.sampler is None or _prepare_kernels(runner, fuse_on_gpu)

@@ -7,9 +7,9 @@ from typing import Any
 from starlette.datastructures import MutableHeaders
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from vllm_safe_sampler.contract.messages import INVALID_LOGITS, NO_ALLOWED_TOKEN
+from vllm_safe_sampler.contract.messages import INVALID_LOGITS
 from vllm_safe_sampler.contract.reports import total_mark
-from vllm_safe_sampler.frontend.outputs import Reply, current_reply
+from vllm_safe_sampler.frontend.reply import Reply, current_reply
 
 _EVENT_DATA = b"data: "
 
@@ -46,12 +46,16 @@ def editing_send(scope: Scope, reply: Reply, send: Send) -> Send:
     async def edit(message: Message) -> None:
         nonlocal held_start, in_body
         if message["type"] == "http.response.start":
-            is_json = "json" in MutableHeaders(scope=message).get("content-type", "")
-            if is_json and (reply.marked or message["status"] >= 400):
-                held_start = message  # Its headers depend on the body.
+            headers = MutableHeaders(scope=message)
+            if message["status"] >= 400:
+                if reply.error and not _another_replica_may_do(scope, reply):
+                    headers["x-should-retry"] = "false"
+            elif reply.marked and "json" in headers.get("content-type", ""):
+                held_start = message  # Its length depends on the body.
                 return
         elif held_start:
-            _edit_whole_reply(scope, reply, held_start, message)
+            message["body"] = _marked(message["body"], reply)
+            MutableHeaders(scope=held_start)["content-length"] = str(len(message["body"]))
             await send(held_start)
             held_start = None
         elif message.get("body"):
@@ -63,21 +67,9 @@ def editing_send(scope: Scope, reply: Reply, send: Send) -> Send:
     return forward
 
 
-def _edit_whole_reply(scope: Scope, reply: Reply, start: Message, message: Message) -> None:
-    headers, body = MutableHeaders(scope=start), message["body"]
-    if start["status"] < 400:
-        message["body"] = _marked(body, reply)
-        headers["content-length"] = str(len(message["body"]))
-    elif f'"{NO_ALLOWED_TOKEN}: '.encode() in body or (
-        f'"{INVALID_LOGITS}: '.encode() in body and not _replica_is_broken(scope)
-    ):
-        headers["x-should-retry"] = "false"
-
-
-def _replica_is_broken(scope: Scope) -> bool:
-    """Then a retry may reach a better one."""
-    client = scope["app"].state.engine_client
-    return client is not None and bool(client.safe_sampler_canary.failing)
+def _another_replica_may_do(scope: Scope, reply: Reply) -> bool:
+    canary = scope["app"].state.engine_client.safe_sampler_canary
+    return reply.error == INVALID_LOGITS and bool(canary.failing)
 
 
 def _marked_event(line: bytes, reply: Reply) -> bytes:

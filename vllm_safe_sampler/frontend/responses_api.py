@@ -1,0 +1,85 @@
+"""`/v1/responses`, whose streams and background requests would lose an error or a mark."""
+
+from collections.abc import AsyncIterator, Callable
+from typing import TYPE_CHECKING, Any
+
+from openai.types.responses import ResponseError, ResponseErrorEvent
+
+from vllm_safe_sampler.contract.reports import total_mark
+from vllm_safe_sampler.frontend.errors import FaultError
+from vllm_safe_sampler.frontend.reply import current_reply
+
+if TYPE_CHECKING:
+    from vllm.entrypoints.openai.responses.protocol import ResponsesRequest
+    from vllm.entrypoints.openai.responses.serving import OpenAIServingResponses
+
+
+class _StreamFailed(Exception):
+    """Is no `GenerationError`, for which vLLM builds an event that its own schema rejects."""
+
+    def __init__(self, error: FaultError) -> None:
+        self.error = error
+
+
+async def stream(
+    stock: Callable[..., AsyncIterator[Any]],
+    serving: "OpenAIServingResponses",
+    request: "ResponsesRequest",
+    sampling_params: Any,
+    result_generator: AsyncIterator[Any],
+    *args: Any,
+    **kwargs: Any,
+) -> AsyncIterator[Any]:
+    """Ends the stream with an error event."""
+
+    async def results() -> AsyncIterator[Any]:
+        try:
+            async for result in result_generator:
+                yield result
+        except FaultError as error:
+            raise _StreamFailed(error) from None
+
+    number = 0
+    try:
+        async for event in stock(serving, request, sampling_params, results(), *args, **kwargs):
+            number = event.sequence_number + 1
+            # A client can read a background stream again, in a reply that knows of no fault.
+            if request.background and hasattr(event, "response"):
+                _mark(event.response)
+            yield event
+    except _StreamFailed as failure:
+        error = failure.error
+        _store_error(serving, request, error)
+        yield ResponseErrorEvent(
+            type="error", code=error.name, message=str(error), param=None, sequence_number=number
+        )
+    _mark(serving.response_store.get(request.request_id))
+
+
+async def background(
+    stock: Callable[..., Any],
+    serving: "OpenAIServingResponses",
+    request: "ResponsesRequest",
+    *args: Any,
+    **kwargs: Any,
+) -> None:
+    """No reply is left to carry an error or a mark, so the stored response must."""
+    try:
+        await stock(serving, request, *args, **kwargs)
+    except FaultError as error:
+        _store_error(serving, request, error)
+    _mark(serving.response_store.get(request.request_id))
+
+
+def _store_error(
+    serving: "OpenAIServingResponses", request: "ResponsesRequest", error: FaultError
+) -> None:
+    if response := serving.response_store.get(request.request_id):
+        response.status = "failed"  # Stock would leave it queued for ever.
+        response.error = ResponseError(code="server_error", message=str(error))
+
+
+def _mark(response: Any) -> None:
+    reply = current_reply.get()
+    if response is not None and reply and reply.marked:
+        response.safe_sampler = total_mark(reply.marks.values())

@@ -1,0 +1,94 @@
+"""A request whose parameters raise on a worker ends alone, and the engine lives."""
+
+import copy
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from typing_extensions import override
+from vllm.sampling_params import SamplingParams
+from vllm.v1.core.sched.output import NewRequestData, SchedulerOutput
+from vllm.v1.worker.gpu.buffer_utils import StagedWriteTensor
+from vllm.v1.worker.gpu.model_runner import GPUModelRunner
+
+from vllm_safe_sampler.contract import messages
+
+_HARMLESS = SamplingParams(temperature=0, max_tokens=1)
+# vLLM's tables are at most this many attributes away from the runner.
+_TABLE_DEPTH = 4
+
+
+class ContainingRunner(GPUModelRunner):
+    """The scheduler has planned the step, so a refused request runs it with harmless parameters."""
+
+    def set_up_intake(self) -> None:
+        self.refusals: dict[str, str] = {}  # This step's messages, by request id.
+
+    @override
+    def add_requests(self, scheduler_output: SchedulerOutput) -> None:
+        self.refusals = {}
+        try:
+            return super().add_requests(scheduler_output)
+        except Exception:
+            self._discard_staged_writes()
+        # Adding a request again replaces its state, as for a new chunk of streaming input.
+        requests = [
+            self._usable(scheduler_output, new) for new in scheduler_output.scheduled_new_reqs
+        ]
+        super().add_requests(_replaced(scheduler_output, scheduled_new_reqs=requests))
+
+    def _usable(self, step: SchedulerOutput, new: NewRequestData) -> NewRequestData:
+        """Finds the parameter at fault by making one after another harmless."""
+        params = new.sampling_params
+        if (error := self._rehearse(step, new)) is None:
+            return new
+        for name in params.__struct_fields__:
+            if getattr(params, name) is not (harmless := getattr(_HARMLESS, name)):
+                params = _replaced(params, **{name: harmless})
+                if self._rehearse(step, _replaced(new, sampling_params=params)) is None:
+                    self.refusals[new.req_id] = messages.invalid_parameters(_public(name), error)
+                    return _replaced(new, sampling_params=_HARMLESS)
+        raise error  # No parameter is to blame, so the worker itself is broken.
+
+    def _rehearse(self, step: SchedulerOutput, new: NewRequestData) -> Exception | None:
+        try:
+            super().add_requests(_replaced(step, scheduled_new_reqs=[new]))
+        except Exception as error:
+            return error
+        finally:
+            self._discard_staged_writes()
+        return None
+
+    def _discard_staged_writes(self) -> None:
+        """A write that raised halfway would shift the later ones into other requests' rows."""
+        for table in _staged_tables(self, _TABLE_DEPTH):
+            table.clear_staged_writes()
+        # This empties the samplers' own lists of new requests.
+        if self.sampler is not None:
+            self.sampler.apply_staged_writes()
+        # vLLM takes turns with a few host buffers, which queued kernels may still have to read.
+        if self.device.type != "cpu":
+            torch.accelerator.synchronize()
+
+
+def _staged_tables(owner: object, depth: int) -> Iterator[StagedWriteTensor]:
+    if isinstance(owner, StagedWriteTensor):
+        yield owner
+    elif depth and not isinstance(owner, torch.nn.Module | torch.Tensor | type):
+        parts = owner if isinstance(owner, list) else getattr(owner, "__dict__", {}).values()
+        for part in parts:
+            yield from _staged_tables(part, depth - 1)
+
+
+def _replaced(original: Any, **fields: Any) -> Any:
+    """A copy, since an engine in this process shares its objects with the worker."""
+    changed = copy.copy(original)
+    for name, value in fields.items():
+        setattr(changed, name, value)
+    return changed
+
+
+def _public(field: str) -> str:
+    """vLLM derives two private fields from what the user gave."""
+    derived = {"_all_stop_token_ids": "stop_token_ids", "_bad_words_token_ids": "bad_words"}
+    return derived.get(field, field)
