@@ -8,11 +8,11 @@ import torch
 
 import vllm_safe_sampler
 from tests.support.offline import engine, fault, generate
+from tests.support.server import RETRIED
 from tests.support.tiny import POISON, TinyLlama
 
 pytestmark = pytest.mark.engine
 
-RETRIED = {"repaired_steps": 0, "retries": 1}
 SAMPLING = [
     {},
     {"temperature": 1.0, "seed": 1},

@@ -8,11 +8,10 @@ import torch
 
 import vllm_safe_sampler
 from tests.support.offline import engine, fault, generate
+from tests.support.server import RETRIED
 from tests.support.tiny import EOS, POISON, VOCAB_SIZE, TinyLlama
 
 pytestmark = pytest.mark.engine
-
-RETRIED = {"repaired_steps": 0, "retries": 1}
 
 
 @pytest.fixture(scope="module")

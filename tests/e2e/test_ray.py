@@ -10,12 +10,11 @@ import openai
 import pytest
 
 from tests.support.ray_cluster import ray_cluster  # noqa: F401
-from tests.support.server import WITH_FAULTS, free_port, serve, wait_until
+from tests.support.server import RETRIED, WITH_FAULTS, free_port, serve, wait_until
 from tests.support.tiny import POISON
 
 pytestmark = pytest.mark.engine
 
-RETRIED = {"repaired_steps": 0, "retries": 1}
 ON_RAY = (*WITH_FAULTS, "--distributed-executor-backend=ray", "--async-scheduling")
 
 

@@ -5,11 +5,10 @@ from unittest import mock
 import pytest
 
 from tests.support.offline import engine, fault, generate
+from tests.support.server import RETRIED
 from tests.support.tiny import POISON
 
 pytestmark = pytest.mark.engine
-
-RETRIED = {"repaired_steps": 0, "retries": 1}
 
 
 @pytest.fixture(scope="module", params=[True, False], ids=["async", "sync"])

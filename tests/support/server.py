@@ -13,12 +13,26 @@ from pathlib import Path
 
 import httpx
 import openai
+import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 ON_WORKERS = str(Path(__file__).parent / "on_workers")
 OUR_COMMAND = (sys.executable, "-m", "vllm_safe_sampler.serve", "--no-gpu")
 VLLM_COMMAND = (sys.executable, "-m", "vllm.entrypoints.cli.main", "serve")
 WITH_FAULTS = ("--worker-extension-cls", "planted_faults.Faults")
+RETRIED = {"repaired_steps": 0, "retries": 1}
+LONG = "This prompt is long enough to take several chunks of prefill. "
+
+
+def mark(choice):
+    return choice.model_extra.get("safe_sampler")
+
+
+def assert_fails(server, status, text, *args, **params):
+    with pytest.raises(openai.APIStatusError, match=text) as caught:
+        server.complete(*args, **params)
+    assert caught.value.status_code == status
+    return caught.value
 
 
 def free_port():
@@ -78,6 +92,7 @@ def serve(model, *args, command=OUR_COMMAND, env=None):
 class Server:
     def __init__(self, url, log_path):
         self.url, self._log_path = url, log_path
+        self.canary_ends = 0
         self.http = httpx.Client(base_url=url, timeout=120, trust_env=False)
         self.openai = openai.OpenAI(
             base_url=f"{url}/v1", api_key="none", max_retries=0, timeout=120
@@ -111,17 +126,26 @@ class Server:
     def fault(self, kind, **options):
         """Yields a list, which afterwards holds the requests that one-off faults have hit."""
         struck = []
+        # An earlier failure's canary would run into a fault that is meant for the next request.
+        time.sleep(max(0, self.canary_ends - time.monotonic()))
         self.rpc("plant", json.dumps({"kind": kind, **options}))
         try:
             yield struck
         finally:
             struck += [request for rank in self.rpc("cure") for request in rank]
 
-    def metric(self, name, **labels):
+    def samples(self, name):
         families = text_string_to_metric_families(self.http.get("/metrics").text)
-        samples = (sample for family in families for sample in family.samples)
-        values = [
-            it.value for it in samples if it.name == name and labels.items() <= it.labels.items()
-        ]
+        return [sample for family in families for sample in family.samples if sample.name == name]
+
+    @contextlib.contextmanager
+    def metric_grows(self, amount, name, **labels):
+        expected = self.metric(name, **labels) + amount
+        yield
+        assert self.metric(name, **labels) == expected, f"{name} {labels}"
+
+    def metric(self, name, **labels):
+        samples = self.samples(name)
+        values = [sample.value for sample in samples if labels.items() <= sample.labels.items()]
         assert values, f"no metric {name} {labels}"
         return sum(values)

@@ -100,6 +100,7 @@ class SetLogits(LogitsProcessor):
 
     def add_request(self, req_idx, sampling_params):
         self.orders[req_idx] = sampling_params.extra_args or {}
+        float(self.orders[req_idx].get("fill", 0))  # Raises on the worker if it is no number.
         return "fill" in self.orders[req_idx]
 
     def apply(self, logits, ctx):
