@@ -47,6 +47,16 @@ def test_one_off_fault_heals_beside_a_neighbour(llm, tiny_llama):
     assert sorted(bool(it.safe_sampler) for it in outputs) == [False, True]
 
 
+def test_a_request_speculates_again_soon_after_its_fault(llm, tiny_llama):
+    with (
+        mock.patch.object(llm.llm_engine, "step", wraps=llm.llm_engine.step) as step,
+        fault(llm, "attention", steps=[1]),
+    ):
+        (output,) = generate(llm, "hello", 33)
+    assert (output.token_ids, output.safe_sampler) == (tiny_llama.greedy("hello", 33), RETRIED)
+    assert step.call_count < 22
+
+
 def test_repairs_count_only_rows_whose_token_is_used(llm, tiny_llama):
     damaged = tiny_llama.greedy("hello", 3)[2:]  # So the draft is wrong there.
     with fault(llm, "head", rows=damaged):
@@ -79,7 +89,8 @@ def test_nan_draft_logits_do_not_change_the_distribution(llm, tiny_llama):
 def test_a_draft_that_poisons_the_target_does_not_fail_the_request(llm, tiny_llama):
     with fault(llm, "logit", token=tiny_llama.poison_id, value=1000, draft=True):
         (output,) = generate(llm, "hello", 10)
-    assert (output.token_ids, output.safe_sampler) == (tiny_llama.greedy("hello", 10), RETRIED)
+    assert output.token_ids == tiny_llama.greedy("hello", 10)
+    assert output.safe_sampler["retries"] == 2  # After the second, its drafts pause for long.
 
 
 def test_grammar_state_survives_a_retry(llm):
