@@ -19,7 +19,7 @@ def _never_raising() -> Iterator[None]:
 @_never_raising()
 def register(registry_module: ModuleType) -> None:
     """Add each architecture that vLLM lacks. A model's code is imported only to serve it."""
-    from vllm.model_executor.models.config import register_model_config
+    from vllm.model_executor.models.config import MODELS_CONFIG_MAP
 
     from vllm_safe_sampler.models.options import InternLMOptions, MptOptions
 
@@ -30,7 +30,7 @@ def register(registry_module: ModuleType) -> None:
         ("InternLMForCausalLM", "internlm:InternLMForCausalLM", InternLMOptions),
     ):
         if architecture not in registry.get_supported_archs():
-            register_model_config(architecture, options)
+            MODELS_CONFIG_MAP[architecture] = options
             registry.register_model(architecture, f"{__name__}.{model_class}")
 
 

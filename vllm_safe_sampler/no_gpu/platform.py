@@ -8,6 +8,8 @@ import triton.backends
 import wrapt
 from vllm.platforms.cpu import CpuPlatform
 
+from vllm_safe_sampler.attach import cpu_releases
+
 # vLLM disables Triton unless it sees one active driver, though the interpreter uses none.
 triton.backends.backends["nvidia"].driver.is_active = staticmethod(lambda: True)
 
@@ -29,6 +31,7 @@ class NoGpuPlatform(CpuPlatform):
         ops["init_cpu_memory_env"] = lambda numa_nodes: None
         # Layers look these up as they are built, and then run their plain torch form.
         ops.update(dict.fromkeys(["gelu_new", "gelu_fast", "gelu_quick"]))
+        ops.update(dict.fromkeys(cpu_releases.GATED_ACTIVATION_OPS))
 
     @classmethod
     def device_control_id_to_physical_device_id(cls, device_id: str) -> int:
