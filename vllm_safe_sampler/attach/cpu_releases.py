@@ -1,4 +1,15 @@
 """What `--no-gpu` needs only on older releases. Delete an item when its releases leave."""
 
+from types import ModuleType
+
 # 0.29 and 0.30: gated activations look up their compiled op on every CPU, not only on PowerPC.
 GATED_ACTIVATION_OPS = ("silu_and_mul", "gelu_and_mul", "gelu_tanh_and_mul")
+
+
+def filter_in_torch(cpu_worker: ModuleType) -> None:
+    """0.29 to 0.34 give top-k and top-p to a Triton kernel that the interpreter cannot run."""
+    from vllm.v1.sample.ops import topk_topp_sampler as ops
+
+    ops.apply_top_k_top_p_triton = lambda logits, k, p, **hints: ops.apply_top_k_top_p_pytorch(
+        logits, k, p
+    )

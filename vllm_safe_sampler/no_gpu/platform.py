@@ -12,6 +12,7 @@ from vllm_safe_sampler.attach import cpu_releases
 
 # vLLM disables Triton unless it sees one active driver, though the interpreter uses none.
 triton.backends.backends["nvidia"].driver.is_active = staticmethod(lambda: True)
+wrapt.register_post_import_hook(cpu_releases.filter_in_torch, "vllm.v1.worker.cpu_worker")
 
 
 @wrapt.patch_function_wrapper("triton.runtime.interpreter", "ReduceOps.min_max")
