@@ -1,30 +1,26 @@
 """vLLM's CPU platform, without the compiled ops that the CUDA wheel lacks."""
 
+import sys
 from typing import Any
 
-import numpy as np
 import torch
-import triton.backends
 import wrapt
 from vllm.platforms.cpu import CpuPlatform
 
 from vllm_safe_sampler.attach import cpu_releases
+from vllm_safe_sampler.no_gpu import interpreter
 
-# vLLM disables Triton unless it sees one active driver, though the interpreter uses none.
-triton.backends.backends["nvidia"].driver.is_active = staticmethod(lambda: True)
+interpreter.install()
 wrapt.register_post_import_hook(cpu_releases.filter_in_torch, "vllm.v1.worker.cpu_worker")
-
-
-@wrapt.patch_function_wrapper("triton.runtime.interpreter", "ReduceOps.min_max")
-def _tolerate_all_nan(stock: Any, _: Any, args: Any, kwargs: Any) -> Any:
-    """A GPU's argmax of NaNs gives some index. NumPy's raises, which would slander policy `off`."""
-    if kwargs.get("idx_reduce_op") is np.nanargmax:
-        kwargs["idx_reduce_op"] = lambda values, **how: np.fmax(values, -np.inf).argmax(**how)
-    return stock(*args, **kwargs)
 
 
 class NoGpuPlatform(CpuPlatform):
     ray_device_key = "GPU"  # Only a number to Ray: `ray start --num-gpus 2` works anywhere.
+
+    def is_cpu(self) -> bool:
+        """On a CPU, vLLM's Mamba ops swap their Triton kernels for C++ that this wheel lacks."""
+        caller = sys._getframe(1).f_globals.get("__name__", "")
+        return not caller.startswith("vllm.model_executor.layers.mamba.ops.")
 
     @classmethod
     def import_kernels(cls) -> None:
