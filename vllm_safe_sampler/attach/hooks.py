@@ -41,7 +41,23 @@ HOOKS = {
     "vllm.v1.engine.input_processor": {
         "InputProcessor.process_inputs": "frontend.admission:process_inputs",
     },
+    "vllm.v1.engine.llm_engine": {
+        "LLMEngine.add_request": "frontend.admission:add_request",
+    },
+    "vllm.entrypoints.openai.completion.protocol": {
+        "CompletionRequest.to_beam_search_params": "frontend.admission.beam_search:completion",
+    },
+    "vllm.entrypoints.openai.chat_completion.protocol": {
+        "ChatCompletionRequest.to_beam_search_params": "frontend.admission.beam_search:chat",
+    },
+    "vllm.entrypoints.speech_to_text.transcription.protocol": {
+        "TranscriptionRequest.to_beam_search_params": "frontend.admission.beam_search:transcribe",
+    },
+    "vllm.entrypoints.speech_to_text.translation.protocol": {
+        "TranslationRequest.to_beam_search_params": "frontend.admission.beam_search:translate",
+    },
     "vllm.v1.engine.output_processor": {
+        "OutputProcessor.add_request": "frontend.admission:record_request",
         "OutputProcessor.__init__": "frontend.outputs:protect_output_processor",
     },
     "vllm.outputs": {
@@ -55,6 +71,7 @@ HOOKS = {
         "BeamSearchOfflineMixin.beam_search": "frontend.beam_search:beam_search",
     },
     "vllm.v1.engine.async_llm": {
+        "AsyncLLM.add_request": "frontend.admission:add_request_async",
         "AsyncLLM.__init__": "frontend.health:attach_canary",
         "AsyncLLM.get_supported_tasks": "frontend.health:check_engines",
         "AsyncLLM.check_health_generate": "frontend.health:check_health_generate",
