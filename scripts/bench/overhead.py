@@ -29,10 +29,10 @@ def measure() -> dict[str, float]:
     """Each override runs over a stock method that does nothing, whose own time is taken off."""
     from vllm.v1.engine import EngineCoreOutput
     from vllm.v1.worker.gpu.async_utils import AsyncOutput
+    from vllm_safe_sampler.frontend.replies import editing_send
 
     from vllm_safe_sampler.engine.scheduler import SafeScheduler
     from vllm_safe_sampler.frontend.outputs import Reply, SafeOutputProcessor
-    from vllm_safe_sampler.frontend.replies import editing_send
     from vllm_safe_sampler.worker.output import ReportingOutput
     from vllm_safe_sampler.worker.runner import SafeModelRunner
     from vllm_safe_sampler.worker.sampler import SafeSampler

@@ -6,18 +6,19 @@ import sys
 
 import pytest
 
-from vllm_safe_sampler.attach.seams import UnprotectedError, adopt
+from vllm_safe_sampler.attach.table import TESTED_RELEASES
 
 SERVE = ("-m", "vllm_safe_sampler.serve")
 COUNT_LAYERS = """
 import importlib, wrapt
-import vllm_safe_sampler.attach.hooks as hooks
+from vllm_safe_sampler.attach import hooks, table
 import vllm.sampling_params
 hooks.install(), hooks.install()
 layers = set()
-for module, targets in hooks.HOOKS.items():
-    for target in targets:
-        function = wrapt.resolve_path(importlib.import_module(module), target)[2]
+for need in table.NEEDS + table.RAY_NEEDS:
+    if need.hook:
+        owner = importlib.import_module(next(filter(importlib.util.find_spec, need.modules[::-1])))
+        function = getattr(getattr(owner, need.owner) if need.owner else owner, need.name, None)
         count = 0
         while function is not None:
             count += getattr(function, "__globals__", None) is vars(hooks)
@@ -46,30 +47,18 @@ def test_wrong_policy_stops_the_command_with_the_choices():
 
 
 @pytest.mark.parametrize("policy", ["repair", "off"])
-def test_a_vllm_without_our_seams_starts_only_under_off(tmp_path, policy):
+@pytest.mark.parametrize(
+    "code", ["import vllm.outputs; install()", "install(); import vllm.outputs"]
+)
+def test_a_hook_without_its_target_stops_all_but_off_however_late(tmp_path, policy, code):
     (tmp_path / "vllm").mkdir()
     (tmp_path / "vllm/__init__.py").touch()
     (tmp_path / "vllm/outputs.py").touch()
-    code = "import vllm.outputs, vllm_safe_sampler.attach.hooks as hooks; hooks.install()"
+    code = f"from vllm_safe_sampler.attach.hooks import install; {code}"
     status, output = python("-c", code, PYTHONPATH=str(tmp_path), SAFE_SAMPLER_POLICY=policy)
     assert bool(status) == (policy == "repair")
-    for text in "vllm.outputs.RequestOutput.add", "vllm.v1.engine.core", "SAFE_SAMPLER_POLICY=off":
+    for text in "vllm.outputs.RequestOutput.add", TESTED_RELEASES, "SAFE_SAMPLER_POLICY=off":
         assert (text in output) == (policy == "repair")
-
-
-def test_an_override_of_nothing_is_refused():
-    from typing_extensions import override
-
-    class Stock:
-        pass
-
-    class Ours(Stock):
-        @override
-        def renamed(self):
-            pass
-
-    with pytest.raises(UnprotectedError, match=r"no Stock\.renamed"):
-        adopt(Stock(), Ours)
 
 
 @pytest.mark.slow

@@ -27,9 +27,7 @@ def test_damage_ends_the_request(tiny_llama, tmp_path):
     port, options = free_port(), [("grpc.max_reconnect_backoff_ms", 200)]
     with (
         process_group([*OUR_COMMAND, tmp_path, "--grpc", "--host=127.0.0.1", f"--port={port}"]),
-        grpc.insecure_channel(
-            f"127.0.0.1:{port}", [("grpc.max_reconnect_backoff_ms", 200)]
-        ) as line,
+        grpc.insecure_channel(f"127.0.0.1:{port}", options) as channel,
         pytest.raises(grpc.RpcError, match=r"invalid_logits: .*could not say so"),
     ):
         list(VllmEngineStub(channel).Generate(request, wait_for_ready=True, timeout=300))

@@ -1,5 +1,6 @@
 """Policies, dtypes and engine modes, each on an offline `LLM` of its own."""
 
+import dataclasses
 import math
 import pickle
 
@@ -8,6 +9,7 @@ import torch
 
 import vllm_safe_sampler
 from tests.support.offline import engine, fault, generate
+from tests.support.releases import is_since, since
 from tests.support.server import RETRIED
 from tests.support.tiny import POISON, TinyLlama
 
@@ -49,7 +51,10 @@ def mixed_batch(llm, **common):
     [
         {},
         {"logprobs_mode": "processed_logprobs", "async_scheduling": False},
-        {"watermark_config": {"algorithm": "gumbel", "key": 42}},
+        pytest.param(
+            {"watermark_config": {"algorithm": "gumbel", "key": 42}},
+            marks=since("0.30", "watermarking"),
+        ),
     ],
     ids=["default", "processed-logprobs", "watermark"],
 )
@@ -91,6 +96,7 @@ def test_float16_overflow_suggests_bfloat16(tmp_path):
         assert generate(llm, "hello")[0].finish_reason == "length"
 
 
+@since("0.35", "masked_token_ids")
 def test_the_models_own_mask_hides_nothing_and_still_holds(tiny_llama):
     banned = [*tiny_llama.greedy("hello", 1), *range(2000, 2048)]
     with engine(tiny_llama.path, masked_token_ids=banned) as llm:
@@ -135,13 +141,36 @@ def test_a_rank_with_another_version_stops_start_up(tiny_llama, monkeypatch):
         engine(tiny_llama.path).__enter__()
 
 
-@pytest.mark.parametrize("passes_self_check", [True, False])
-def test_only_kernels_that_pass_their_check_are_fused(tiny_llama, monkeypatch, passes_self_check):
-    from vllm_safe_sampler.worker import setup
+def sampler_class(llm):
+    return llm.collective_rpc(lambda wrapper: type(wrapper.worker.model_runner.sampler).__name__)[0]
 
-    monkeypatch.setattr(setup, "_prepare_kernels", lambda *_: passes_self_check)
+
+def test_the_fused_kernel_samples_only_where_it_draws_stocks_numbers(tiny_llama):
     with engine(tiny_llama.path) as llm:
-        fuses = llm.collective_rpc(lambda wrapper: wrapper.worker.model_runner.sampler.fuses)
+        assert sampler_class(llm) == ("FusedSampler" if is_since("0.31") else "SafeSampler")
+
+
+def test_a_speedup_that_lost_its_seam_is_dropped_with_a_log_line(tiny_llama, monkeypatch):
+    from vllm_safe_sampler.engine import startup
+
+    lines, lost = [], dataclasses.replace(startup.inspect_vllm(), lost_speedups=["Sampler.moved"])
+    monkeypatch.setattr(startup, "inspect_vllm", lambda: lost)
+    monkeypatch.setattr(startup.logger, "warning", lambda text, *args: lines.append(text % args))
+    with engine(tiny_llama.path) as llm:
+        assert sampler_class(llm) == "SafeSampler"
         good, dead = generate(llm, ["hello", POISON], 2)
-    assert fuses == [passes_self_check]
     assert (good.token_ids, dead.finish_reason) == (tiny_llama.greedy("hello", 2), "error")
+    assert "no fused sampling, as this vLLM has no Sampler.moved" in lines[0]
+
+
+@pytest.mark.skipif(is_since("0.34"), reason="vLLM has no V1 model runner from 0.34")
+@pytest.mark.parametrize("by_variable", [True, False])
+def test_the_v1_runner_is_refused_with_its_cause(tiny_llama, monkeypatch, by_variable):
+    options, cause = {}, "VLLM_USE_V2_MODEL_RUNNER=0"
+    if by_variable:
+        monkeypatch.setenv(*cause.split("="))
+    else:
+        drafts = {"method": "custom_class", "model": "a.Proposer", "num_speculative_tokens": 1}
+        options, cause = {"speculative_config": drafts}, ".*custom_class"
+    with pytest.raises(RuntimeError, match=f"V1 model runner because of {cause}"):
+        engine(tiny_llama.path, **options).__enter__()

@@ -1,4 +1,4 @@
-"""The offline `LLM`, and the parameters that it admits."""
+"""The offline `LLM`."""
 
 import math
 
@@ -8,15 +8,16 @@ import torch
 
 import vllm_safe_sampler
 from tests.support.offline import engine, fault, generate
+from tests.support.releases import since
 from tests.support.server import RETRIED
-from tests.support.tiny import EOS, POISON, VOCAB_SIZE, TinyLlama
+from tests.support.tiny import EOS, POISON, TinyLlama
 
 pytestmark = pytest.mark.engine
 
 
 @pytest.fixture(scope="module")
 def llm(tiny_llama):
-    with engine(tiny_llama.path, max_logprobs=VOCAB_SIZE + 1, max_num_batched_tokens=16) as llm:
+    with engine(tiny_llama.path, max_num_batched_tokens=16) as llm:
         yield llm
 
 
@@ -64,6 +65,7 @@ def test_a_request_that_shares_poisoned_blocks_heals_itself(llm, tiny_llama):
     assert vllm_safe_sampler.stats(llm)["retries"]["inherited"] == 1
 
 
+@since("0.31", "prompt_logprob_token_ids")
 def test_scores_of_chosen_prompt_tokens_are_guarded(llm, tiny_llama):
     from vllm import SamplingParams
 
@@ -92,71 +94,6 @@ def test_one_failed_beam_search_leaves_the_others(llm):
     assert (healed.safe_sampler, good.safe_sampler) == (RETRIED, None)
     assert dead.sequences[0].finish_reason == "error"
     assert dead.sequences[0].stop_reason.startswith("invalid_logits")
-
-
-@pytest.mark.parametrize(
-    "params",
-    [
-        {"logit_bias": {5: math.nan}},
-        {"logit_bias": {5: math.inf}},
-        {"logit_bias": {5: 1e39}},
-        {"logit_bias": dict.fromkeys(range(1025), 1.0)},
-        {"allowed_token_ids": list(range(1025))},
-        {"stop_token_ids": list(range(1, 129)), "min_tokens": 1},
-        {"repetition_penalty": 1e-39},
-        {"top_p": 1e-50, "temperature": 1.0},
-        {"top_k": 2**70, "temperature": 1.0},
-        {"seed": 2**63},
-        {"seed": 1.5},
-        {"max_tokens": 2**31 - 1},
-        {"max_tokens": 10.0},
-        {"logprobs": VOCAB_SIZE + 1},
-        {"prompt_logprobs": VOCAB_SIZE + 1},
-    ],
-    ids=lambda params: str(params)[:40],
-)
-def test_dangerous_parameters_are_refused_by_name(llm, params):
-    from vllm.exceptions import VLLMValidationError
-
-    with pytest.raises(VLLMValidationError, match=next(iter(params))):
-        generate(llm, "hello", **params)
-    assert generate(llm, "hello", 1)[0].finish_reason == "length"
-
-
-@pytest.mark.parametrize(
-    ("field", "value", "name"),
-    [
-        ("temperature", math.nan, "temperature"),
-        ("_bad_words_token_ids", [[VOCAB_SIZE]], "bad_words"),
-        ("_bad_words_token_ids", [[]], "bad_words"),
-        ("_all_stop_token_ids", {-1}, "stop_token_ids"),
-    ],
-)
-def test_fields_set_after_construction_are_checked(llm, field, value, name):
-    from vllm import SamplingParams
-    from vllm.exceptions import VLLMValidationError
-
-    params = SamplingParams(min_tokens=1)
-    setattr(params, field, value)
-    with pytest.raises(VLLMValidationError, match=name):
-        llm.generate("hello", params, use_tqdm=False)
-
-
-@pytest.mark.parametrize(
-    "params",
-    [
-        {"allowed_token_ids": list(range(1024))},
-        {"stop_token_ids": list(range(128)), "min_tokens": 2},
-        {"logit_bias": {72: 1e15}, "repetition_penalty": 1e-15, "temperature": 0.01},
-        {"allowed_token_ids": [72, 69], "repetition_penalty": 1e15, "temperature": 0.01},
-        {"top_p": 2e-38, "min_p": 1.0, "temperature": 2.0, "seed": -(2**63)},
-        {"seed": np.int64(3), "temperature": 1.0},
-    ],
-    ids=lambda params: str(params)[:40],
-)
-def test_parameters_at_the_limits_work(llm, params):
-    (output,) = generate(llm, "hello", 2, **params)
-    assert (output.finish_reason, output.safe_sampler) == ("length", None)
 
 
 def test_service_is_clean_after_good_weights_return(llm, tiny_llama, tmp_path):

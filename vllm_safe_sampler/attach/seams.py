@@ -1,8 +1,11 @@
 """Attaching to vLLM's objects, and refusing to start where that is not possible."""
 
+import functools
+import importlib.metadata
 import logging
-from operator import attrgetter
-from typing import Any, TypeVar
+from typing import TypeVar
+
+from vllm_safe_sampler.attach.table import TESTED_RELEASES
 
 # Under vLLM's logger, so that its handlers and its level apply.
 logger = logging.getLogger("vllm.safe_sampler")
@@ -20,34 +23,26 @@ class UnprotectedError(RuntimeError):
         )
 
 
-def require(instance: Any, *paths: str) -> None:
-    """Fail at start-up, and not at the first fault, if vLLM has moved one of these attributes."""
-    for path in paths:
-        try:
-            attrgetter(path)(instance)
-        except AttributeError:
-            raise UnprotectedError(f"this vLLM has no {type(instance).__name__}.{path}") from None
+def require_names(missing: list[str]) -> None:
+    if missing:
+        version, names = importlib.metadata.version("vllm"), ", ".join(dict.fromkeys(missing))
+        raise UnprotectedError(
+            f"vLLM {version} has no {names}. The tested releases are {TESTED_RELEASES}"
+        )
 
 
-def adopt(instance: Any, subclass: type[T], needs: tuple[str, ...] = ()) -> T:
+def adopt(instance: object, subclass: type[T]) -> T:
     """Turn an object that vLLM built into a `subclass`, on top of whatever class it has.
 
-    Each method marked `@override`, and each attribute in `needs`, must still be there:
-    an override that nothing calls would pass every fault in silence.
+    vLLM has run its `__init__`, so a subclass with fields of its own has a `set_up` for them.
     """
     if not isinstance(instance, subclass):
-        overrides = [
-            name
-            for ours in subclass.__mro__
-            if ours.__module__.startswith("vllm_safe_sampler") or ours is subclass
-            for name, method in vars(ours).items()
-            if hasattr(method, "__override__")
-        ]
-        require(instance, *overrides, *needs)
         instance.__class__ = _combined(subclass, type(instance))
+    assert isinstance(instance, subclass)
     return instance
 
 
+@functools.cache
 def _combined(subclass: type, base: type) -> type:
     if issubclass(subclass, base):
         return subclass

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 from vllm_safe_sampler.contract.verdict import Verdict
 
 if TYPE_CHECKING:
+    import torch
     from vllm.config import ModelConfig
     from vllm.sampling_params import SamplingParams
 
@@ -27,6 +28,13 @@ class WhyNoRetry(StrEnum):
 class WhyNoRepair(StrEnum):
     STRICT = "which policy strict does not repair"
     UNTOLD = "which are not repaired because this kind of reply could not say so"
+
+
+def wider_dtype(dtype: "torch.dtype | str", has_bfloat16: bool) -> str | None:
+    """What to try where this dtype overflows. Of those that models run in, only float16 does."""
+    if str(dtype).removeprefix("torch.") != "float16":
+        return None
+    return "bfloat16" if has_bfloat16 else "float32"
 
 
 def invalid_logits(

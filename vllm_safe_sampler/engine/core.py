@@ -11,15 +11,6 @@ from vllm_safe_sampler.engine.scheduler import SafeScheduler
 
 FINDINGS_PER_RANK = 3
 
-_USED_AFTER_A_FAULT = (
-    "grammar_compile_error_reqs",
-    "_preempt_request",
-    "running",
-    "kv_cache_manager.coordinator.single_type_managers",
-    "kv_cache_manager.coordinator.find_longest_cache_hit",
-    "encoder_cache_manager._evict",
-)
-
 
 class SafeEngineCore(EngineCore):
     def set_up(self, wider_dtype: str | None) -> None:
@@ -36,7 +27,7 @@ class SafeEngineCore(EngineCore):
         if not isinstance(scheduler, Scheduler):
             raise UnprotectedError(f"{type(scheduler).__name__} is not one of vLLM's schedulers")
         core = weakref.proxy(self)  # A cycle would keep the model's memory after `del llm`.
-        self._safe_scheduler = adopt(scheduler, SafeScheduler, needs=_USED_AFTER_A_FAULT)
+        self._safe_scheduler = adopt(scheduler, SafeScheduler)
         self._safe_scheduler.set_up(lambda: core._weight_findings(), self._wider_dtype)
 
     def safe_sampler_status(self, fails_canary: bool | None = None) -> tuple[str, bool]:

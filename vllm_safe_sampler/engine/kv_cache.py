@@ -5,7 +5,12 @@ from vllm.v1.core.kv_cache_manager import KVCacheManager
 from vllm.v1.kv_cache_interface import KVCacheConfig
 from vllm.v1.request import Request
 
-from vllm_safe_sampler.attach.seams import require
+from vllm_safe_sampler.attach import releases
+from vllm_safe_sampler.attach.seams import adopt
+
+
+class _SettableConfig(KVCacheConfig):
+    needs_kv_cache_zeroing = False  # Covers a read-only property.
 
 
 def zero_new_blocks(kv_cache_config: KVCacheConfig) -> None:
@@ -14,17 +19,14 @@ def zero_new_blocks(kv_cache_config: KVCacheConfig) -> None:
     Kernels may read a block's unused slots and weight them by 0, which NaN survives. Zeroing
     only after a verdict would miss requests that were cancelled before they got one.
     """
-    require(kv_cache_config, "needs_kv_cache_zeroing")
-    kv_cache_config.needs_kv_cache_zeroing = True
+    adopt(kv_cache_config, _SettableConfig).needs_kv_cache_zeroing = True
 
 
 def suspect_blocks(manager: KVCacheManager, request: Request) -> list[set[int]]:
     """For each KV cache group: the blocks that a request holds, or left cached if preempted."""
     by_group = [set(held) for held in manager.get_block_ids(request.request_id)]
     if manager.enable_caching:
-        cached, *_ = manager.coordinator.find_longest_cache_hit(
-            request.block_hashes, request.num_tokens, request.num_tokens
-        )
+        cached = releases.cached_blocks(manager.coordinator, request)
         for block_ids, blocks in zip(by_group, cached, strict=False):
             block_ids.update(block.block_id for block in blocks)
     return by_group

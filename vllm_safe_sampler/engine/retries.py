@@ -2,14 +2,20 @@
 
 import math
 import time
-from typing import Any
+from typing import TYPE_CHECKING, Any
 from weakref import WeakKeyDictionary, WeakSet
 
 from typing_extensions import override
-from vllm.config import VllmConfig
+from vllm.config.vllm import VllmConfig
+from vllm.sampling_params import SamplingParams
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.request import Request, RequestStatus
+
+from vllm_safe_sampler.attach.seams import UnprotectedError
+
+if TYPE_CHECKING:
+    from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorBase_V1
 
 # Tokens without drafts after a request's first, second and last retry. A draft's NaN leaks to
 # the rows before it, so a draft that keeps doing that must not use up the retries and fail it.
@@ -29,15 +35,47 @@ def _sends_layerwise(connector: dict[str, Any]) -> bool:
     return any(map(_sends_layerwise, options.get("connectors", ())))  # A MultiConnector's.
 
 
+def _fields_that_skip_caches() -> dict[str, object]:
+    """What vLLM makes of `skip_reading_prefix_cache`, which it reads only as a request arrives."""
+    reading, skipping = (
+        vars(Request("", [0], SamplingParams(skip_reading_prefix_cache=skips), None))
+        for skips in (False, True)
+    )
+    fields = {
+        name: value
+        for name, value in skipping.items()
+        if isinstance(value, int) and value != reading[name]
+    }
+    if not fields:
+        raise UnprotectedError("this vLLM has no way to keep a retry out of the prefix cache")
+    return fields
+
+
+def _hide_from_connector(connector: "KVConnectorBase_V1", retried: WeakSet[Request]) -> None:
+    """A connector may hold a copy of the bad KV, and not every one obeys a request that skips."""
+    lookup = connector.get_num_new_matched_tokens
+
+    def matched_tokens(request: Request, num_computed_tokens: int) -> tuple[int | None, bool]:
+        found = lookup(request, num_computed_tokens)  # Connectors also track requests here.
+        return (0, False) if request in retried else found
+
+    connector.get_num_new_matched_tokens = matched_tokens
+
+
 class RetryingScheduler(Scheduler):
     def set_up_retries(self) -> None:
+        self._skip_caches = _fields_that_skip_caches()
+        self._retried: WeakSet[Request] = WeakSet()
+        if self.connector is not None:
+            _hide_from_connector(self.connector, self._retried)
         # Each maps to a length of the request, in tokens.
         self._undrafted_until: WeakKeyDictionary[Request, float] = WeakKeyDictionary()
         self._cache_hit_at: WeakKeyDictionary[Request, int] = WeakKeyDictionary()
         self._just_retried: WeakSet[Request] = WeakSet()
 
     def retry(self, request: Request) -> None:
-        request.prefix_cache_hit_limit = 0  # Skips the prefix cache and every KV connector.
+        vars(request).update(self._skip_caches)
+        self._retried.add(request)
         self._just_retried.add(request)
         if request.status == RequestStatus.RUNNING:
             self.running.remove(request)

@@ -160,7 +160,7 @@ class SafeScheduler(RetryingScheduler):
     def _explain_error(self, step: _FaultyStep, output: EngineCoreOutput) -> None:
         tally = step.history.tally
         tally.error, output.stop_reason = self._error(step)
-        tally.engine_rank = self.parallel_config.data_parallel_index
+        tally.engine_rank = self.vllm_config.parallel_config.data_parallel_index
         tally.during_weight_update = step.report.during_weight_update
         output.num_nans_in_logits = tally.pack()
         # vLLM sends these with a request's first token, and counts its prompt tokens from them.

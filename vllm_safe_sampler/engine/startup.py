@@ -1,90 +1,109 @@
 """Start-up: refuse what would bypass us, then protect every rank and the scheduler."""
 
+import json
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from vllm import envs
+from vllm.config.vllm import VllmConfig
+from vllm.v1.engine.core import EngineCore
+from vllm.v1.executor.abstract import Executor
+from vllm.v1.kv_cache_interface import KVCacheConfig
 
-import vllm_safe_sampler
 from vllm_safe_sampler import settings
-from vllm_safe_sampler.attach import hooks
-from vllm_safe_sampler.attach.seams import UnprotectedError, adopt, logger
-from vllm_safe_sampler.engine import kv_cache
-from vllm_safe_sampler.engine.core import SafeEngineCore
-from vllm_safe_sampler.settings import identity
+from vllm_safe_sampler.attach import hooks, releases
+from vllm_safe_sampler.attach.inspection import inspect_vllm
+from vllm_safe_sampler.attach.seams import UnprotectedError, adopt, logger, require_names
+from vllm_safe_sampler.contract.messages import wider_dtype
 from vllm_safe_sampler.worker import setup
 
 
-def create_engine_config(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def create_engine_config(stock: Callable[..., VllmConfig], *args: Any, **kwargs: Any) -> VllmConfig:
     """Fails in the caller's own process, and before the model is loaded."""
-    hooks.install()
+    _check_vllm()
     config = stock(*args, **kwargs)
     if generates(config):
         if envs.VLLM_RAISE_ON_LOGIT_NANS:
             raise UnprotectedError("VLLM_RAISE_ON_LOGIT_NANS asks for one NaN to kill the engine")
-        if envs.VLLM_USE_RUST_FRONTEND:
-            raise UnprotectedError("VLLM_USE_RUST_FRONTEND bypasses admission and error replies")
+        if cause := releases.why_v1_runner(config):
+            raise UnprotectedError(f"this vLLM picks its V1 model runner because of {cause}")
     return config
 
 
-def protect_workers(stock: Callable[..., Any], core: Any, config: Any) -> Any:
+def protect_workers(
+    stock: Callable[..., KVCacheConfig], core: EngineCore, vllm_config: VllmConfig
+) -> KVCacheConfig:
     """Runs once the model is loaded, and before vLLM profiles and warms up the sampler."""
-    hooks.install()
-    if not generates(config):
-        return stock(core, config)
-    ranks = _ask_ranks(core)
-    if _may_fuse(config):
-        if all(rank.can_fuse for rank in ranks):
-            core.collective_rpc(setup.enable_fusion)
-        elif settings.fused_on_gpu():
-            logger.warning("safe sampler: the fused kernel is wrong here; using vLLM's sampling")
+    _check_vllm()
+    # Only now: importing them needs the names that have just been checked.
+    from vllm_safe_sampler.engine.core import SafeEngineCore
+    from vllm_safe_sampler.engine.kv_cache import zero_new_blocks
 
-    if config.parallel_config.distributed_executor_backend == "external_launcher":
-        kv_config, num_active = _with_launched_peers(lambda: stock(core, config))
+    if not generates(vllm_config):
+        return stock(core, vllm_config)
+    ranks = _ask_ranks(core, _may_fuse(vllm_config))
+    if vllm_config.parallel_config.distributed_executor_backend == "external_launcher":
+        kv_config, ranks = _with_launched_peers(ranks[0], lambda: stock(core, vllm_config))
+        _fuse_if_all_can(core, ranks)
         num_ranks = torch.distributed.get_world_size()
     else:
-        kv_config, num_active = stock(core, config), len(ranks)
-        num_ranks = config.parallel_config.world_size
-    if num_active != num_ranks:
-        raise UnprotectedError(f"only {num_active} of {num_ranks} workers run {identity()}")
+        _fuse_if_all_can(core, ranks)
+        kv_config, num_ranks = stock(core, vllm_config), vllm_config.parallel_config.world_size
+    if len(ranks) != num_ranks:
+        raise UnprotectedError(
+            f"only {len(ranks)} of {num_ranks} workers run {settings.identity()}"
+        )
     policy = settings.policy()
-    logger.info("safe sampler active on %d/%d workers, policy %s", num_active, num_ranks, policy)
-    kv_cache.zero_new_blocks(kv_config)
-    wider_dtype = None
-    if config.model_config.dtype == torch.float16:
-        wider_dtype = "bfloat16" if all(rank.has_bfloat16 for rank in ranks) else "float32"
-    adopt(core, SafeEngineCore).set_up(wider_dtype)
+    logger.info("safe sampler active on %d/%d workers, policy %s", len(ranks), num_ranks, policy)
+
+    zero_new_blocks(kv_config)
+    has_bfloat16 = all(rank.has_bfloat16 for rank in ranks)
+    adopt(core, SafeEngineCore).set_up(wider_dtype(vllm_config.model_config.dtype, has_bfloat16))
     return kv_config
 
 
-def initialize_from_config(stock: Callable[..., Any], executor: Any, kv_configs: list[Any]) -> Any:
-    """The workers' side of zeroing. `protect_workers` sees to the scheduler's."""
+def zero_on_workers(
+    stock: Callable[..., None], executor: Executor, kv_cache_configs: list[KVCacheConfig]
+) -> None:
+    """`protect_workers` sees to the scheduler's side."""
+    from vllm_safe_sampler.engine.kv_cache import zero_new_blocks
+
     if generates(executor.vllm_config):
-        for kv_config in kv_configs:
-            kv_cache.zero_new_blocks(kv_config)
-    return stock(executor, kv_configs)
+        for kv_config in kv_cache_configs:
+            zero_new_blocks(kv_config)
+    return stock(executor, kv_cache_configs)
 
 
-def generates(config: Any) -> bool:
+def generates(config: VllmConfig) -> bool:
     return config.model_config.runner_type != "pooling"
 
 
-def _ask_ranks(core: Any) -> list[setup.RankStatus]:
+def _check_vllm() -> None:
+    hooks.install()
+    require_names(inspect_vllm().missing)
+
+
+def _ask_ranks(core: EngineCore, try_fusion: bool) -> list[setup.RankStatus]:
     try:
-        ranks = core.collective_rpc(setup.protect, args=(settings.fused_on_gpu(),))
+        ranks = core.collective_rpc(setup.protect, args=(try_fusion, settings.fused_on_gpu()))
     except UnprotectedError:
         raise
     except Exception as error:
         raise UnprotectedError(f"a worker could not install it ({error})") from error
     for number, rank in enumerate(ranks):
-        if rank.version != vllm_safe_sampler.__version__:
-            raise UnprotectedError(f"rank {number} has version {rank.version}, not {identity()}")
+        if rank.version != setup.versions():
+            raise UnprotectedError(
+                f"rank {number} has version {rank.version}, not {setup.versions()}"
+            )
     return ranks
 
 
-def _may_fuse(config: Any) -> bool:
-    """These modes need vLLM's own noise, arithmetic or processed logits."""
+def _may_fuse(config: VllmConfig) -> bool:
+    if lost := inspect_vllm().lost_speedups:
+        logger.warning("safe sampler: no fused sampling, as this vLLM has no %s", ", ".join(lost))
+        return False
+    # These modes need vLLM's own noise, arithmetic or processed logits.
     return not (
         envs.VLLM_BATCH_INVARIANT
         or config.watermark_config is not None
@@ -93,13 +112,23 @@ def _may_fuse(config: Any) -> bool:
     )
 
 
-def _with_launched_peers(synchronised: Callable[[], Any]) -> tuple[Any, int]:
-    """Count the ranks like this one, where each has its own engine and none can ask another.
+def _fuse_if_all_can(core: EngineCore, ranks: list[setup.RankStatus]) -> None:
+    """Ranks must sample the same token, which two kernels could round differently."""
+    if all(rank.can_fuse for rank in ranks):
+        core.collective_rpc(setup.enable_fusion)
+
+
+def _with_launched_peers(
+    own: setup.RankStatus, synchronised: Callable[[], KVCacheConfig]
+) -> tuple[KVCacheConfig, list[setup.RankStatus]]:
+    """Finds the ranks like this one, where each has its own engine and none can ask another.
 
     A collective of our own would hang on a rank without the package, so lean on one of vLLM's.
     """
     store = torch.distributed.distributed_c10d._get_default_store()
-    store.set(f"safe_sampler/{identity()}/{torch.distributed.get_rank()}", "")
+    prefix = f"safe_sampler/{settings.identity()}"
+    store.set(f"{prefix}/{torch.distributed.get_rank()}", json.dumps(own))
     result = synchronised()
-    peers = range(torch.distributed.get_world_size())
-    return result, sum(store.check([f"safe_sampler/{identity()}/{rank}"]) for rank in peers)
+    keys = [f"{prefix}/{rank}" for rank in range(torch.distributed.get_world_size())]
+    peers = [json.loads(store.get(key)) for key in keys if store.check([key])]
+    return result, [setup.RankStatus(*peer) for peer in peers]

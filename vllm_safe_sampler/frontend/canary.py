@@ -29,6 +29,10 @@ async def engine_status(
     )
 
 
+def engine_ranks(llm: AsyncLLM) -> list[int]:
+    return [int.from_bytes(engine, "little") for engine in llm.engine_core.core_engines]
+
+
 class Canary:
     def __init__(self, llm: AsyncLLM) -> None:
         self._llm = weakref.proxy(llm)  # vLLM shuts an engine down when it is collected.
@@ -64,7 +68,7 @@ class Canary:
             CANARY_FAILING.set(bool(self.failing))
 
     def _exists(self, rank: int) -> bool:
-        return not self._llm.errored and rank in self._llm.engine_core.get_engine_ranks()
+        return not self._llm.errored and rank in engine_ranks(self._llm)
 
     async def _try_while_it_exists(self, rank: int, text: str) -> bool | None:
         """An engine that is removed meanwhile never answers."""
@@ -89,7 +93,7 @@ class Canary:
                 {"type": "token", "prompt_token_ids": tokens},
                 params,
                 request_id,
-                data_parallel_rank=llm.engine_core.get_engine_ranks().index(rank),
+                data_parallel_rank=engine_ranks(llm).index(rank),
             ):
                 finish_reason = output.outputs[0].finish_reason
         except InvalidLogitsError:

@@ -2,6 +2,7 @@
 
 from typing_extensions import override
 from vllm.outputs import RequestOutput
+from vllm.v1.engine.async_llm import InputStreamError
 from vllm.v1.engine.output_processor import RequestOutputCollector
 
 from vllm_safe_sampler.frontend.errors import FaultError
@@ -14,11 +15,13 @@ class FailingCollector(RequestOutputCollector):
 
     def set_up(self, error: FaultError, final_only: bool) -> None:
         self._error, self._final_only = error, final_only
+        # For this, `generate` aborts the request's other choices and raises what is inside.
+        self._wrapped_error = InputStreamError(error)
 
     def wake_reader(self) -> None:
         """Call this once vLLM has put the request's last output, which with `n > 1` it may not."""
         if self.output is None:
-            super().put(self._error)
+            super().put(self._wrapped_error)
 
     @override
     def put(self, output: RequestOutput | Exception) -> None:
@@ -38,5 +41,5 @@ class FailingCollector(RequestOutputCollector):
     def get_nowait(self) -> RequestOutput | None:
         """The reader tries this before it waits."""
         if self.output is None:
-            raise self._error
+            raise self._wrapped_error
         return super().get_nowait()

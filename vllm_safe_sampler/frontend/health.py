@@ -12,7 +12,7 @@ from vllm.v1.engine.exceptions import EngineUnhealthyError
 from vllm_safe_sampler import settings
 from vllm_safe_sampler.attach.seams import UnprotectedError
 from vllm_safe_sampler.engine.startup import generates
-from vllm_safe_sampler.frontend.canary import Canary, engine_status
+from vllm_safe_sampler.frontend.canary import Canary, engine_ranks, engine_status
 
 _SERVERS = (UsageContext.OPENAI_API_SERVER, UsageContext.OPENAI_BATCH_RUNNER)
 
@@ -28,7 +28,7 @@ def attach_canary(stock: Callable[..., None], llm: AsyncLLM, *args: Any, **kwarg
 async def check_engines(stock: Callable[..., Any], llm: AsyncLLM) -> Any:
     """Hooks the server's first call to its engines, which other machines may have started."""
     if generates(llm.vllm_config) and not llm.safe_sampler_canary.engines_checked:
-        for rank in llm.engine_core.get_engine_ranks():
+        for rank in engine_ranks(llm):
             try:
                 theirs, _ = await engine_status(llm, rank)
             except Exception as error:
@@ -43,7 +43,7 @@ async def check_health_generate(stock: Callable[..., Any], llm: AsyncLLM, timeou
     await stock(llm, timeout_s)
     if not generates(llm.vllm_config):
         return
-    ranks = llm.engine_core.get_engine_ranks()
+    ranks = engine_ranks(llm)
     statuses = await asyncio.gather(*(engine_status(llm, rank) for rank in ranks))
     if broken := [rank for rank, (_, is_broken) in zip(ranks, statuses, strict=True) if is_broken]:
         raise EngineUnhealthyError(

@@ -2,22 +2,23 @@
 
 import json
 from collections.abc import Awaitable, Callable
-from typing import Any
 
+from fastapi import FastAPI
 from starlette.datastructures import MutableHeaders
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from vllm_safe_sampler.attach import releases
 from vllm_safe_sampler.contract.messages import INVALID_LOGITS
-from vllm_safe_sampler.contract.reports import total_mark
 from vllm_safe_sampler.frontend.reply import Reply, current_reply
 
 _EVENT_DATA = b"data: "
 
 
-def add_middleware(stock: Callable[..., None], app: Any) -> None:
+def add_middleware(stock: Callable[..., None], app: FastAPI) -> None:
     """Hooks a step before vLLM adds its own, so that ours sees bodies before any compression."""
     stock(app)
     app.add_middleware(ReplyMiddleware)
+    releases.provide_readiness_route(app)
 
 
 class ReplyMiddleware:
@@ -41,7 +42,7 @@ def editing_send(scope: Scope, reply: Reply, send: Send) -> Send:
 
     # Not a coroutine: this is all that a chunk of a healthy stream pays.
     def forward(message: Message) -> Awaitable[None]:
-        return send(message) if in_body and not reply.marked else edit(message)
+        return send(message) if in_body and not reply.marks else edit(message)
 
     async def edit(message: Message) -> None:
         nonlocal held_start, in_body
@@ -50,7 +51,7 @@ def editing_send(scope: Scope, reply: Reply, send: Send) -> Send:
             if message["status"] >= 400:
                 if reply.error and not _another_replica_may_do(scope, reply):
                     headers["x-should-retry"] = "false"
-            elif reply.marked and "json" in headers.get("content-type", ""):
+            elif reply.marks and "json" in headers.get("content-type", ""):
                 held_start = message  # Its length depends on the body.
                 return
         elif held_start:
@@ -81,16 +82,10 @@ def _marked_event(line: bytes, reply: Reply) -> bytes:
 def _marked(document: bytes, reply: Reply) -> bytes:
     """Mark each choice, or the whole reply on a route that has none."""
     body = json.loads(document)
-    # Ids end in their prompt's number, so this is the order of the choices.
-    requests = sorted(reply.marks, key=lambda key: (len(key[0]), key))
-    marks = [reply.marks[key] for key in requests]
-    total = total_mark(marks)
     if "choices" in body:
-        beams = any("-beam-" in request_id for request_id, _ in requests)  # They share steps.
-        by_index = dict(enumerate(marks))
         for choice in body["choices"]:
-            if mark := total if beams else by_index.get(choice["index"], total):
+            if mark := reply.mark(choice.get("index")):  # A transcription's has no index.
                 choice["safe_sampler"] = mark
     elif not body.get("error"):
-        body.get("response", body)["safe_sampler"] = total
+        body.get("response", body)["safe_sampler"] = reply.mark()
     return json.dumps(body, separators=(",", ":")).encode()

@@ -6,13 +6,14 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from typing_extensions import override
+from vllm import envs
 from vllm.outputs import CompletionOutput, RequestOutput
 from vllm.sampling_params import RequestOutputKind
 from vllm.v1.engine import EngineCoreOutput, EngineCoreRequest
 from vllm.v1.engine.output_processor import OutputProcessor, OutputProcessorOutput, RequestState
 from vllm.v1.metrics.stats import IterationStats
 
-from vllm_safe_sampler.attach.seams import adopt
+from vllm_safe_sampler.attach.seams import UnprotectedError, adopt
 from vllm_safe_sampler.contract.messages import INVALID_LOGITS
 from vllm_safe_sampler.contract.reports import FAULTS, NO_REPAIRS, OUTCOMES, Tally
 from vllm_safe_sampler.frontend import errors
@@ -29,8 +30,10 @@ CompletionOutput.safe_sampler = None
 def protect_output_processor(
     stock: Callable[..., None], processor: OutputProcessor, *args: Any, **kwargs: Any
 ) -> None:
+    if envs.VLLM_USE_RUST_FRONTEND:
+        raise UnprotectedError("VLLM_USE_RUST_FRONTEND is set, but this frontend is Python's")
     stock(processor, *args, **kwargs)
-    adopt(processor, SafeOutputProcessor, needs=("request_states",)).set_up()
+    adopt(processor, SafeOutputProcessor).set_up()
 
 
 def note_serving_classes(
@@ -72,7 +75,6 @@ class SafeOutputProcessor(OutputProcessor):
         if reply := current_reply.get():
             if state := self.request_states.get(request.request_id):
                 state.safe_sampler_reply = reply
-                reply.marks.setdefault((state.external_req_id, state.request_index))
         elif not self.callers_see_marks and request.external_req_id not in self.canary_ids:
             _forbid_repairs(request)
 
@@ -144,8 +146,8 @@ class MarkingState(RequestState):
         if reply := self.safe_sampler_reply:
             reply.error = reply.error or self.tally.error
             if mark := self.tally.mark():
-                reply.marks[self.external_req_id, self.request_index] = mark
-                reply.marked = True
+                first_choice = reply.first_choices.get(self.external_req_id, 0)
+                reply.marks[first_choice + self.request_index] = mark
         return before
 
     def fail(self, error: errors.FaultError) -> list[FailingCollector]:

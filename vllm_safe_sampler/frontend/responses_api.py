@@ -5,7 +5,6 @@ from typing import TYPE_CHECKING, Any
 
 from openai.types.responses import ResponseError, ResponseErrorEvent
 
-from vllm_safe_sampler.contract.reports import total_mark
 from vllm_safe_sampler.frontend.errors import FaultError
 from vllm_safe_sampler.frontend.reply import current_reply
 
@@ -81,5 +80,5 @@ def _store_error(
 
 def _mark(response: Any) -> None:
     reply = current_reply.get()
-    if response is not None and reply and reply.marked:
-        response.safe_sampler = total_mark(reply.marks.values())
+    if response is not None and reply and reply.marks:
+        response.safe_sampler = reply.mark()

@@ -1,36 +1,40 @@
 """Scans weights whenever they change, and remembers what it found for later log lines."""
 
-from typing import Any
+from collections.abc import Callable
 
 from typing_extensions import override
+from vllm.lora.lora_model import LoRAModel
+from vllm.lora.request import LoRARequest
 from vllm.lora.worker_manager import WorkerLoRAManager
+from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 
 from vllm_safe_sampler.attach.seams import adopt, logger
 from vllm_safe_sampler.worker.weights import Finding, scan_lora, scan_model
 
 
 class WeightFindings:
-    def __init__(self, runner: Any, rank: int) -> None:
+    def __init__(self, runner: GPUModelRunner, rank: int) -> None:
         self._runner, self._rank = runner, rank
         self._in_model: list[str] = []
         self._in_adapters: dict[int, list[str]] = {}
-        if runner.lora_config:
-            adopt(runner.lora_manager, _ScanningLoraManager).findings = self
+        watch_adapters(runner, self._note_adapter)
         self.scan_model()
 
-    def __call__(self) -> list[str]:
+    def current(self) -> list[str]:
         """The findings in whatever is loaded now."""
-        return self._in_model + [it for found in self._loaded_adapters().values() for it in found]
+        return self._in_model + [
+            line for lines in self._loaded_adapters().values() for line in lines
+        ]
 
     def scan_model(self) -> None:
         self._in_model = self._report(scan_model(self._runner.get_model()), "the model")
         if (draft := self._runner.get_draft_model()) is not None:
             self._in_model += self._report(scan_model(draft), "the draft model")
 
-    def scan_adapter(self, request: Any, adapter: Any) -> None:
+    def _note_adapter(self, request: LoRARequest, findings: list[Finding]) -> None:
         self._in_adapters = self._loaded_adapters()
         self._in_adapters.pop(request.lora_int_id, None)
-        if found := self._report(scan_lora(adapter), f"adapter {request.lora_name!r}"):
+        if found := self._report(findings, f"adapter {request.lora_name!r}"):
             self._in_adapters[request.lora_int_id] = found
 
     def _loaded_adapters(self) -> dict[int, list[str]]:
@@ -44,12 +48,26 @@ class WeightFindings:
         return lines
 
 
+AdapterListener = Callable[[LoRARequest, list[Finding]], None]
+
+
+def watch_adapters(runner: GPUModelRunner, listener: AdapterListener) -> None:
+    """Scan each adapter that the runner loads from now on, and tell `listener` what is in it."""
+    if runner.lora_config:
+        adopt(runner.lora_manager, _ScanningLoraManager).set_up(listener)
+
+
 class _ScanningLoraManager(WorkerLoRAManager):
-    findings: WeightFindings
+    _listeners: tuple[AdapterListener, ...] = ()
+
+    def set_up(self, listener: AdapterListener) -> None:
+        self._listeners += (listener,)
 
     @override
-    def _load_adapter(self, lora_request: Any) -> Any:
+    def _load_adapter(self, lora_request: LoRARequest) -> LoRAModel:
         """Reached by `add_lora`, and by a step that loads an adapter on demand."""
         adapter = super()._load_adapter(lora_request)
-        self.findings.scan_adapter(lora_request, adapter)
+        findings = scan_lora(adapter)
+        for listener in self._listeners:
+            listener(lora_request, findings)
         return adapter

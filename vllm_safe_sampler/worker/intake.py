@@ -28,14 +28,22 @@ class ContainingRunner(GPUModelRunner):
     def add_requests(self, scheduler_output: SchedulerOutput) -> None:
         self.refusals = {}
         try:
-            return super().add_requests(scheduler_output)
+            return self._take_on(scheduler_output)
         except Exception:
             self._discard_staged_writes()
         # Adding a request again replaces its state, as for a new chunk of streaming input.
         requests = [
             self._usable(scheduler_output, new) for new in scheduler_output.scheduled_new_reqs
         ]
-        super().add_requests(_replaced(scheduler_output, scheduled_new_reqs=requests))
+        self._take_on(_replaced(scheduler_output, scheduled_new_reqs=requests))
+
+    def _take_on(self, step: SchedulerOutput) -> None:
+        super().add_requests(step)
+        if step.scheduled_new_reqs and self.sampler is not None:
+            slots = self.req_states.req_id_to_index
+            self.sampler.note_requests(
+                {slots[new.req_id]: new.sampling_params for new in step.scheduled_new_reqs}
+            )
 
     def _usable(self, step: SchedulerOutput, new: NewRequestData) -> NewRequestData:
         """Finds the parameter at fault by making one after another harmless."""
@@ -52,7 +60,7 @@ class ContainingRunner(GPUModelRunner):
 
     def _rehearse(self, step: SchedulerOutput, new: NewRequestData) -> Exception | None:
         try:
-            super().add_requests(_replaced(step, scheduled_new_reqs=[new]))
+            self._take_on(_replaced(step, scheduled_new_reqs=[new]))
         except Exception as error:
             return error
         finally:

@@ -18,11 +18,10 @@ def distrust(step: stock.PendingAuxOutput, good_rows: dict[str, int]) -> None:
     """Call before vLLM files `step`. Each of these requests has so many good rows in it."""
     connector = step.connector
     with connector._lock:
-        if isinstance(connector, stock.InlineAuxOutputWorkerConnector):
+        if not step.runs:
             # Those who share its blocks read them before their own verdict, so they must exist.
             if not isinstance(store := connector._store._store, _CorrectableStore):
-                store.faulty_keys = set()
-                adopt(store, _CorrectableStore)
+                adopt(store, _CorrectableStore).set_up()
             for req_id in good_rows:
                 state = connector._requests[req_id]
                 state.aux_output_keys = _FaultyKeys(state.aux_output_keys)
@@ -48,21 +47,27 @@ class _FaultyKeys(list[str]):
 class _CorrectableStore(BlockObjectStore):
     """Lets any later pass replace the rows of a faulty one."""
 
-    faulty_keys: set[str]
+    _faulty_keys: set[str] | None = None  # The store's thread may be in `put` before `set_up`.
+
+    def set_up(self) -> None:
+        self._faulty_keys = set()
 
     @override
     def put(self, objects: list[BlockObject], **references: Iterable[str]) -> None:
-        for key in (block.key for block in objects):
-            if key in self.faulty_keys and self._slots.get(key, -1) >= 0:
-                self._free_slots.append(self._slots.pop(key))
-                self._lru.pop(key, None)
-            self.faulty_keys.discard(key)
-            # vLLM keeps the rows under a key that is in use, and replaces any others.
-            if isinstance(key, _FaultyKey) and (key not in self._slots or key in self._lru):
-                self.faulty_keys.add(key)
+        if (faulty_keys := self._faulty_keys) is None:
+            return super().put(objects, **references)
+        for block in objects:
+            slot = self._slots.get(block.key)
+            if slot is None or block.key in faulty_keys:
+                faulty_keys.discard(block.key)
+                if isinstance(block.key, _FaultyKey):
+                    faulty_keys.add(block.key)
+                if slot is not None:
+                    start = slot * self.object_nbytes
+                    self._arena[start : start + self.object_nbytes] = block.payload
         super().put(objects, **references)
-        if len(self.faulty_keys) > self.num_slots:
-            self.faulty_keys.intersection_update(self._slots)
+        if len(faulty_keys) > len(self._slots):  # Forget those that vLLM has evicted.
+            faulty_keys.intersection_update(self._slots)
 
 
 class _EndedRun(stock._ObjectRun):

@@ -1,22 +1,34 @@
 """vLLM's sampler, with a verdict for every row."""
 
+import operator
 from types import ModuleType
 from typing import Any
 
 import numpy as np
 import torch
 from typing_extensions import override
-from vllm.config.model import PROCESSED_LOGPROBS_MODES
 from vllm.sampling_params import SamplingParams
 from vllm.v1.worker.gpu.buffer_utils import UvaBackedTensor
 from vllm.v1.worker.gpu.input_batch import InputBatch
 from vllm.v1.worker.gpu.sample.output import SamplerOutput
 from vllm.v1.worker.gpu.sample.sampler import Sampler
-from vllm.v1.worker.gpu.sample.states import SamplingStates
 
-from vllm_safe_sampler.attach.seams import adopt
 from vllm_safe_sampler.sampling import kernels
-from vllm_safe_sampler.sampling.rows import RowParams
+
+# These start no logits processor. Any other field that is set is taken to, so a new one is safe.
+_PLAIN_FIELDS = """
+    n temperature top_p top_k min_p seed watermarking max_tokens stop stop_token_ids ignore_eos
+    logprobs prompt_logprobs prompt_logprob_token_ids prompt_logprob_start logprob_token_ids
+    flat_logprobs detokenize skip_special_tokens spaces_between_special_tokens output_kind
+    include_stop_str_in_output stream_interval skip_clone output_text_buffer_length extra_args
+    structured_outputs skip_reading_prefix_cache repetition_detection routed_experts_prompt_start
+    _eos_token_id _all_stop_token_ids _stop_token_ids_set _watermarking_skipped
+    _detokenize_logprobs
+"""
+_processor_fields = operator.attrgetter(
+    *set(SamplingParams.__struct_fields__).difference(_PLAIN_FIELDS.split())
+)
+_NO_PROCESSOR = _processor_fields(SamplingParams())
 
 
 class SafeSampler(Sampler):
@@ -28,36 +40,28 @@ class SafeSampler(Sampler):
     _verdicts: torch.Tensor | None = None  # This step's, once its logits have been judged.
 
     def set_up(self, masked_token_ids: torch.Tensor | None, has_custom_processors: bool) -> None:
-        """Stands in for `__init__`: vLLM builds the sampler, and we adopt it."""
         self.kernels: ModuleType = kernels
-        self.fuses = False
         self.masked_token_ids = masked_token_ids
-        self.has_custom_processors = has_custom_processors
-        num_slots = self.sampling_states.max_num_reqs
+        self._has_custom_processors = has_custom_processors
+        num_slots = len(self.needs_logits_processing)
         # Per slot: whether it needs more than temperature and filters, and any mask at all.
-        self.uses_processors = np.zeros(num_slots, dtype=bool)
-        self.masked = UvaBackedTensor(num_slots, dtype=torch.bool)
-        adopt(self.sampling_states, _QuietFilters)
+        self._uses_processors = np.zeros(num_slots, dtype=bool)
+        self._masked = UvaBackedTensor(num_slots, dtype=torch.bool)
         self.end_step()
 
-    @override
-    def add_request(self, req_idx: int, sampling_params: SamplingParams) -> None:
-        super().add_request(req_idx, sampling_params)
-        # Stock runs custom processors whenever it processes a row, asked for or not.
-        self.uses_processors[req_idx] = self.may_mask_logits[req_idx] or (
-            self.has_custom_processors and self.needs_logits_processing[req_idx]
-        )
-        self.may_mask_logits[req_idx] |= SamplingStates.masks_logits(self.sampling_states, req_idx)
-        self.masked.np[req_idx] = (
-            self.uses_processors[req_idx]
-            or sampling_params.structured_outputs is not None
-            or self.masked_token_ids is not None
-        )
-
-    @override
-    def apply_staged_writes(self) -> None:
-        super().apply_staged_writes()
-        self.masked.copy_to_uva()
+    def note_requests(self, by_slot: dict[int, SamplingParams]) -> None:
+        """Call this once vLLM has added them."""
+        for slot, params in by_slot.items():
+            # Stock runs custom processors whenever it processes a row, asked for or not.
+            self._uses_processors[slot] = self.needs_logits_processing[slot] and (
+                self._has_custom_processors or _processor_fields(params) != _NO_PROCESSOR
+            )
+            self._masked.np[slot] = (
+                self._uses_processors[slot]
+                or params.structured_outputs is not None
+                or self.masked_token_ids is not None
+            )
+        self._masked.copy_to_uva()
 
     @override
     def __call__(self, logits: torch.Tensor, input_batch: InputBatch) -> SamplerOutput:
@@ -65,6 +69,10 @@ class SafeSampler(Sampler):
         output = super().__call__(logits, input_batch)
         output.num_nans = self.end_step()
         return output
+
+    def guard(self, logits: torch.Tensor) -> torch.Tensor:
+        """For logits that no token is sampled from."""
+        return self.kernels.guard(logits)
 
     def judge(self, logits: torch.Tensor) -> torch.Tensor:
         """Take the model's verdicts, once a step, before anything overwrites its logits."""
@@ -86,80 +94,25 @@ class SafeSampler(Sampler):
     def apply_sampling_params(
         self,
         logits: torch.Tensor,
-        slots: torch.Tensor,
+        expanded_idx_mapping: torch.Tensor,
         idx_mapping: torch.Tensor,
         idx_mapping_np: np.ndarray,
         *context: Any,
         skip_top_k_top_p: bool = False,
     ) -> torch.Tensor:
         self.judge(logits)
-        logits = super().apply_sampling_params(
-            logits, slots, idx_mapping, idx_mapping_np, *context, skip_top_k_top_p=True
-        )
+        batch = expanded_idx_mapping, idx_mapping, idx_mapping_np, *context
+        logits = super().apply_sampling_params(logits, *batch, skip_top_k_top_p=True)
         # Top-k and top-p keep at least one token, and may keep none if given NaN.
-        self._recheck(logits, slots, idx_mapping_np)
+        self._recheck(logits, expanded_idx_mapping, idx_mapping_np)
         if skip_top_k_top_p:
             return logits
-        return self.sampling_states.apply_top_k_top_p(logits, slots, idx_mapping_np)
-
-    @override
-    def sample(
-        self,
-        logits: torch.Tensor,
-        slots: torch.Tensor,
-        idx_mapping: torch.Tensor,
-        idx_mapping_np: np.ndarray,
-        pos: torch.Tensor,
-        *context: Any,
-        return_logprobs: bool = False,
-    ) -> tuple[torch.Tensor, torch.Tensor]:
-        batch: tuple[Any, ...] = (slots, idx_mapping, idx_mapping_np, pos, *context)
-        # The fused kernel never writes out the processed logits.
-        if not self.fuses or (return_logprobs and self.logprobs_mode in PROCESSED_LOGPROBS_MODES):
-            return super().sample(logits, *batch, return_logprobs=return_logprobs)
-
-        params = self._row_params(slots, idx_mapping_np, pos)
-        if self.masked.np[idx_mapping_np].any():
-            self.judge(logits)
-            if self.uses_processors[idx_mapping_np].any():
-                logits = self.apply_sampling_params(logits, *batch, skip_top_k_top_p=True)
-                # That has applied temperature and min-p. Only greedy or not is left to say.
-                params = params._replace(temperature=params.temperature.sign(), min_p=None)
-            else:
-                self._recheck(logits, slots, idx_mapping_np)
-        tokens, self._verdicts = kernels.fused_sample(logits, params, self._verdicts)
-        return tokens, logits
+        return self.sampling_states.apply_top_k_top_p(logits, expanded_idx_mapping, idx_mapping_np)
 
     def _recheck(self, logits: torch.Tensor, slots: torch.Tensor, slots_np: np.ndarray) -> None:
         # The rejection sampler brings a step's rows in consecutive chunks.
         start = self._rows_rechecked
         self._rows_rechecked += len(logits)
-        if self.masked.np[slots_np].any():
+        if self._masked.np[slots_np].any():
             verdicts = self.judge(logits)[start : self._rows_rechecked]
-            self.kernels.recheck(logits, verdicts, self.masked.gpu[slots])
-
-    def _row_params(
-        self, slots: torch.Tensor, slots_np: np.ndarray, pos: torch.Tensor
-    ) -> RowParams:
-        states = self.sampling_states
-
-        def if_used(table: UvaBackedTensor, off: float) -> torch.Tensor | None:
-            return table.gpu if (table.np[slots_np] != off).any() else None
-
-        return RowParams(
-            slots,
-            pos,
-            states.temperature.gpu,
-            states.seeds.gpu,
-            top_k=if_used(states.top_k, states.vocab_size),
-            top_p=if_used(states.top_p, 1),
-            min_p=if_used(states.min_p, 0),
-        )
-
-
-class _QuietFilters(SamplingStates):
-    """Leaves the filters out of `may_mask_logits`, so that it tells whether a processor is on."""
-
-    @override
-    def masks_logits(self, req_idx: int) -> bool:
-        return False
+            self.kernels.recheck(logits, verdicts, self._masked.gpu[slots])

@@ -1,61 +1,73 @@
 """What the engine asks of every rank before it serves."""
 
-from dataclasses import dataclass
-from typing import Any
+import importlib.metadata
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 
 import vllm_safe_sampler
+from vllm_safe_sampler.attach import hooks
 from vllm_safe_sampler.attach.seams import UnprotectedError, adopt, logger
 
+if TYPE_CHECKING:
+    from vllm.v1.worker.worker_base import WorkerWrapperBase
 
-@dataclass(frozen=True)
-class RankStatus:
+    from vllm_safe_sampler.worker.runner import SafeModelRunner
+
+
+class RankStatus(NamedTuple):
     version: str
     can_fuse: bool
     has_bfloat16: bool
 
 
-def protect(wrapper: Any, fuse_on_gpu: bool) -> RankStatus:
+def versions() -> str:
+    """The engine has checked only its own vLLM against the table."""
+    return f"{vllm_safe_sampler.__version__} on vLLM {importlib.metadata.version('vllm')}"
+
+
+def protect(wrapper: "WorkerWrapperBase", try_fusion: bool, fuse_on_gpu: bool) -> RankStatus:
+    hooks.add_stand_ins()
     # Not at the top: the engine imports this module, and CPU workers must import these last.
     from vllm.platforms import current_platform
     from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 
-    from vllm_safe_sampler.worker.findings import WeightFindings
-    from vllm_safe_sampler.worker.runner import SafeModelRunner, SafeWorker
+    from vllm_safe_sampler.worker.runner import SafeWorker
 
-    worker = wrapper.worker
-    if not isinstance(worker.model_runner, GPUModelRunner):
-        raise UnprotectedError(f"{type(worker.model_runner).__name__} has a sampler of its own")
-    adopt(worker, SafeWorker, needs=("_weight_update_active",))
-    runner = adopt(worker.model_runner, SafeModelRunner, needs=("masked_token_ids",))
-    runner.worker = worker
-    runner.set_up_intake()
-    runner.protect_sampling()
-    worker.safe_sampler_findings = WeightFindings(runner, worker.rank)
-    can_fuse = runner.sampler is None or _prepare_kernels(runner, fuse_on_gpu)
-    has_bfloat16 = torch.bfloat16 in current_platform.supported_dtypes
-    return RankStatus(vllm_safe_sampler.__version__, can_fuse, has_bfloat16)
+    if not isinstance(runner := wrapper.worker.model_runner, GPUModelRunner):
+        raise UnprotectedError(f"{type(runner).__name__} has a sampler of its own")
+    adopt(wrapper.worker, SafeWorker).set_up()
+    try_fusion &= fuse_on_gpu or runner.device.type == "cpu"
+    can_fuse = try_fusion if runner.sampler is None else _prepare_kernels(runner, try_fusion)
+    return RankStatus(versions(), can_fuse, torch.bfloat16 in current_platform.supported_dtypes)
 
 
-def enable_fusion(wrapper: Any) -> None:
-    if (sampler := wrapper.worker.model_runner.sampler) is not None:
-        sampler.fuses = True
+def enable_fusion(wrapper: "WorkerWrapperBase") -> None:
+    wrapper.worker.model_runner.choose_sampling(fuses=True)
 
 
-def _prepare_kernels(runner: Any, fuse_on_gpu: bool) -> bool:
+def _prepare_kernels(runner: "SafeModelRunner", try_fusion: bool) -> bool:
     """Compile the kernels before a request waits for them, and try them on this very device."""
     from vllm_safe_sampler.sampling import kernels, reference
-
-    device, dtype = runner.device, runner.model_config.head_dtype
-    if device.type == "cpu":
-        kernels.backend(is_cpu=True)  # Importing it compiles it.
-        return True
-
     from vllm_safe_sampler.sampling.self_check import fused_agrees, guard_agrees
 
-    if not guard_agrees(device, dtype, runner.vocab_size):
+    shape = runner.device, runner.model_config.head_dtype, runner.model_config.get_vocab_size()
+    on_cpu = runner.device.type == "cpu"
+    if on_cpu:
+        kernels.backend(is_cpu=True)  # Importing it compiles it.
+    elif not guard_agrees(*shape):
         logger.warning("safe sampler: the guard kernel is wrong here; using slower plain torch")
-        runner.sampler.kernels = reference
+        runner.choose_sampling(guard=reference)
         return False
-    return fuse_on_gpu and fused_agrees(device, dtype, runner.vocab_size)
+    if not try_fusion:
+        return False
+
+    from vllm_safe_sampler.worker.fused_sampler import draws_as_stock_does
+
+    if not draws_as_stock_does(runner.device):
+        logger.warning("safe sampler: no fused sampling, as this vLLM draws other random numbers")
+        return False
+    if not on_cpu and not fused_agrees(*shape):
+        logger.warning("safe sampler: the fused kernel is wrong here; using vLLM's sampling")
+        return False
+    return True

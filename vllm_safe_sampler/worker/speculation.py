@@ -1,14 +1,15 @@
 """Verdicts for steps that verify draft tokens."""
 
+import inspect
 from typing import Any
 
 import torch
 from typing_extensions import override
 from vllm.v1.worker.gpu.input_batch import InputBatch
 from vllm.v1.worker.gpu.sample.output import SamplerOutput
-from vllm.v1.worker.gpu.spec_decode.draft_logits import DraftLogitsCache
 from vllm.v1.worker.gpu.spec_decode.rejection_sampler import RejectionSampler
 
+from vllm_safe_sampler.attach import releases
 from vllm_safe_sampler.contract.verdict import Verdict
 
 # Batch-sharded sampling sums a request's rows into one int32, so each row gets its own bits.
@@ -19,15 +20,20 @@ MAX_SHARDED_ROWS = 31 // BITS_PER_VERDICT
 class SafeRejectionSampler(RejectionSampler):
     """Reports a verdict for each request and each of its draft positions."""
 
-    batch_sharded = False
+    def set_up(self, batch_sharded: bool) -> None:
+        self._batch_sharded = batch_sharded
+        self._verify_signature = inspect.signature(super()._verify)
+        self._drafts_parameter = releases.verified_drafts_parameter(self._verify_signature)
 
     @override
-    def __call__(self, logits: torch.Tensor, input_batch: InputBatch, *args: Any) -> SamplerOutput:
+    def __call__(
+        self, logits: torch.Tensor, input_batch: InputBatch, *args: Any, **kwargs: Any
+    ) -> SamplerOutput:
         self.sampler.judge(logits)
         self.sampler.compute_nans = False
-        output = super().__call__(logits, input_batch, *args)
+        output = super().__call__(logits, input_batch, *args, **kwargs)
         verdicts = self.sampler.end_step()
-        if self.batch_sharded:
+        if self._batch_sharded:
             output.num_nans = verdicts << BITS_PER_VERDICT * input_batch.expanded_local_pos
         else:
             # A short request reads on into its neighbour's rows, past any token that it sampled.
@@ -37,24 +43,17 @@ class SafeRejectionSampler(RejectionSampler):
         return output
 
     @override
-    def _verify(
-        self,
-        logits: torch.Tensor,
-        draft_logits: DraftLogitsCache | None,
-        draft_sampled: torch.Tensor,
-        *batch: Any,
-    ) -> Any:
+    def _verify(self, *args: Any, **kwargs: Any) -> Any:
         """A draft from unsound logits is withdrawn: its NaN would spoil the target's resampling."""
-        if draft_logits is not None:
-            *_, slots, local_pos, _ = batch
-            samples = (
-                self.sampler.sampling_states.temperature.gpu[slots] != 0
-            )  # Greedy ignores them.
-            if draft_logits.row_mapping is not None:
-                slots = draft_logits.row_mapping[slots]
-            steps = local_pos.clamp(max=draft_logits.values.shape[1] - 1)
-            unsound = self.sampler.kernels.guard(draft_logits.values[slots, steps])
+        call = self._verify_signature.bind(*args, **kwargs).arguments
+        if call["draft_logits"] is not None:
+            slots, local_pos = call["expanded_idx_mapping"], call["expanded_local_pos"]
+            draft_logits, rows = releases.draft_logits_by_slot(call["draft_logits"], slots)
+            steps = local_pos.clamp(max=draft_logits.shape[1] - 1)
+            unsound = self.sampler.guard(draft_logits[rows, steps]) != Verdict.HEALTHY
+            # A greedy request ignores its drafts' logits.
+            samples = self.sampler.sampling_states.temperature.gpu[slots] != 0
             # Row i's draft is the input of row i + 1, if that row is the same request's.
-            withdrawn = (unsound.roll(1) != Verdict.HEALTHY) & (local_pos > 0) & samples
-            draft_sampled = draft_sampled.masked_fill(withdrawn, -1)
-        return super()._verify(logits, draft_logits, draft_sampled, *batch)
+            withdrawn = unsound.roll(1) & (local_pos > 0) & samples
+            call[self._drafts_parameter] = call[self._drafts_parameter].masked_fill(withdrawn, -1)
+        return super()._verify(**call)

@@ -4,6 +4,7 @@ import time
 
 import pytest
 
+from tests.support.releases import is_since
 from tests.support.server import VLLM_COMMAND, WITH_FAULTS, serve, wait_until
 from tests.support.spans import span_collector
 
@@ -19,7 +20,7 @@ def running(tiny_llama, tmp_path_factory):
         *("--config", str(config)),
         "--async-scheduling",
         '--weight-transfer-config={"backend": "in_place"}',
-        "--logits-processors=planted_faults:SetLogits",
+        *(["--logits-processors=set_logits:SetLogits"] if is_since("0.31") else []),
         "--middleware=socket_route.SocketRoute",
         *("--lora-modules", *(f"lora-{name}={path}" for name, path in adapters.items())),
     ]

@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import openai
 import pytest
 
+from tests.support.releases import needs_processors
 from tests.support.server import LONG, assert_fails, mark, wait_until
 from tests.support.tiny import EOS, POISON, VOCAB_SIZE
 
@@ -21,6 +22,7 @@ def test_healthy_replies_are_right_and_unmarked(server, tiny_llama):
     assert "safe sampler active on 1/1 workers, policy repair" in server.log
 
 
+@needs_processors
 def test_infinity_from_a_processor_forces_its_token(server):
     choice = server.complete("hi", 2, vllm_xargs={"fill": "inf", "start": 7, "stop": 8})
     assert (choice.token_ids, mark(choice)) == ([7, 7], None)
@@ -51,7 +53,11 @@ def test_nan_prompt_ends_with_its_named_error(server, params):
         ({"allowed_token_ids": [EOS], "min_tokens": 2}, "allowed_token_ids and min_tokens"),
         ({"allowed_token_ids": [65], "bad_words": ["a"]}, "allowed_token_ids and bad_words"),
         ({"allowed_token_ids": [65], "structured_outputs": {"regex": "[0-9]+"}}, "structured_out"),
-        ({"vllm_xargs": {"fill": "-inf", "start": 0, "stop": VOCAB_SIZE}}, "logits processors"),
+        pytest.param(
+            {"vllm_xargs": {"fill": "-inf", "start": 0, "stop": VOCAB_SIZE}},
+            "logits processors",
+            marks=needs_processors,
+        ),
     ],
     ids=["min_tokens", "bad_words", "grammar", "processor"],
 )
@@ -114,6 +120,7 @@ def test_bad_adapter_fails_alone_and_is_named_in_the_log_only(server, tiny_llama
     assert "non-finite weights on rank 0, adapter 'lora-nan'" in server.log
 
 
+@needs_processors
 def test_a_processor_that_raises_for_one_request_ends_that_request_alone(server, tiny_llama):
     penalised = {"repetition_penalty": 1.5, "logit_bias": {"5": 2}}
     expected = server.complete("hello", 12, **penalised).token_ids

@@ -9,7 +9,6 @@ import torch
 from vllm.distributed.weight_transfer.base import WeightTransferEngine
 from vllm.distributed.weight_transfer.factory import WeightTransferEngineFactory
 from vllm.model_executor.layers.attention import Attention
-from vllm.v1.worker.gpu.sample.logits_processor.interface import LogitsProcessor
 
 
 class Faults:
@@ -90,24 +89,6 @@ class Faults:
 
         model.compute_logits = compute_logits
         self.undo_faults.append(lambda: delattr(model, "compute_logits"))
-
-
-class SetLogits(LogitsProcessor):
-    """A custom processor: `extra_args={"fill": "inf", "start": 5, "stop": 6}`."""
-
-    def __init__(self, vllm_config, req_states):
-        self.orders = {}
-
-    def add_request(self, req_idx, sampling_params):
-        self.orders[req_idx] = sampling_params.extra_args or {}
-        float(self.orders[req_idx].get("fill", 0))  # Raises on the worker if it is no number.
-        return "fill" in self.orders[req_idx]
-
-    def apply(self, logits, ctx):
-        for row, slot in enumerate(ctx.expanded_idx_mapping.tolist()):
-            if "fill" in (order := self.orders.get(slot, {})):
-                logits[row, order["start"] : order["stop"]] = float(order["fill"])
-        return logits
 
 
 class InPlaceTransfer(WeightTransferEngine):

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from vllm_safe_sampler.frontend.admission.refusal import refusal
+from vllm_safe_sampler.frontend.reply import current_reply
 
 if TYPE_CHECKING:
     from pydantic import BaseModel
@@ -35,7 +36,7 @@ CONSTRAINS: dict[str, Callable[[Any], bool]] = {
 }
 
 
-def to_beam_search_params(
+def check(
     stock: Callable[..., BeamSearchParams], request: BaseModel, *args: Any, **kwargs: Any
 ) -> BeamSearchParams:
     params = stock(request, *args, **kwargs)
@@ -43,8 +44,6 @@ def to_beam_search_params(
         value = getattr(request, name) if name in type(request).model_fields else None
         if value is not None and constrains(value) and getattr(params, name, None) != value:
             raise refusal(name, "is not supported with use_beam_search, which would ignore it")
+    if reply := current_reply.get():
+        reply.is_beam_search = True
     return params
-
-
-# A hook is attached once under each of its names.
-completion = chat = transcribe = translate = to_beam_search_params
