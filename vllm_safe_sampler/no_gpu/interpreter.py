@@ -5,16 +5,20 @@ from typing import Any
 
 import numpy as np
 import torch
+import triton.language as tl
 import wrapt
 from triton.backends.nvidia.driver import CudaDriver
+from triton.language.extra import libdevice
 from triton.runtime.autotuner import Autotuner
-from triton.runtime.interpreter import GridExecutor, ReduceOps, _implicit_cvt
+from triton.runtime.interpreter import GridExecutor, ReduceOps, TensorHandle, _implicit_cvt
 
 
 def install() -> None:
     # vLLM disables Triton unless it sees one active driver, though the interpreter uses none.
     CudaDriver.is_active = staticmethod(lambda: True)
     CudaDriver.__init__ = _load_no_driver
+    # These are stubs until a compiler fills them in. vLLM samples and counts NaNs with them.
+    libdevice.log1p, libdevice.isnan = _log1p, lambda values: values != values
     wrapt.wrap_function_wrapper(ReduceOps, "min_max", _tolerate_all_nan)
     wrapt.wrap_function_wrapper(Autotuner, "run", _skip_autotuning)
     wrapt.wrap_function_wrapper(GridExecutor, "__call__", _convert_tensors_from_grid)
@@ -23,6 +27,10 @@ def install() -> None:
 def _load_no_driver(driver: CudaDriver) -> None:
     """vLLM's linear-attention code asks Triton for its device, and takes this error for a CPU."""
     raise RuntimeError("--no-gpu loads no GPU driver")
+
+
+def _log1p(values: tl.tensor) -> tl.tensor:
+    return tl.tensor(TensorHandle(np.log1p(values.handle.data), values.handle.dtype), values.type)
 
 
 def _tolerate_all_nan(stock: Callable[..., Any], _: ReduceOps, args: Any, kwargs: Any) -> Any:
