@@ -25,9 +25,9 @@ def nodes(path):
 def names_that_we_define():
     for node in (node for path in PACKAGE.rglob("*.py") for node in nodes(path)):
         match node:
-            case ast.FunctionDef(name) | ast.Attribute(ast.Name("self"), name, ast.Store()):
+            case ast.FunctionDef(name) | ast.AsyncFunctionDef(name):
                 yield name
-            case ast.Name(name, ast.Store()):
+            case ast.Name(name, ast.Store()) | ast.Attribute(ast.Name("self"), name, ast.Store()):
                 yield name
 
 
@@ -47,7 +47,7 @@ def used_names(path, ours):
 
 
 def test_every_import_override_variable_and_private_attribute_is_declared():
-    ours = set(names_that_we_define())
+    ours = {*names_that_we_define(), "_replace", "_buffers"}  # And two of Python's and torch's.
     used = {(path.name, name) for path in FILES for name in used_names(path, ours)}
     assert len(used) > 50
     assert {(file, name) for file, name in used if name not in DECLARED} == set()

@@ -1,6 +1,7 @@
 """What `--no-gpu` needs only on older releases. Delete an item when its releases leave."""
 
 from types import ModuleType
+from typing import Any
 
 # 0.29 and 0.30: gated activations look up their compiled op on every CPU, not only on PowerPC.
 GATED_ACTIVATION_OPS = ("silu_and_mul", "gelu_and_mul", "gelu_tanh_and_mul")
@@ -13,3 +14,14 @@ def filter_in_torch(cpu_worker: ModuleType) -> None:
     ops.apply_top_k_top_p_triton = lambda logits, k, p, **hints: ops.apply_top_k_top_p_pytorch(
         logits, k, p
     )
+
+
+def skip_adapters_on_prompt_rows(punica_cpu: ModuleType) -> None:
+    """Older releases map only sampled rows to adapters. On a CPU, prompt logprobs then raise."""
+    stock = punica_cpu.PunicaWrapperCPU.add_lora_logits
+
+    def add_lora_logits(wrapper: Any, logits: Any, *args: Any, **kwargs: Any) -> None:
+        if len(logits) == len(wrapper.sampler_indices):
+            stock(wrapper, logits, *args, **kwargs)
+
+    punica_cpu.PunicaWrapperCPU.add_lora_logits = add_lora_logits

@@ -61,8 +61,10 @@ def add_stand_ins() -> None:
 def _apply_on_import(needs: list[Need], enabled: Callable[[], bool]) -> None:
     by_module = defaultdict(list)
     for need in needs:
-        for module in need.modules:
-            by_module[module].append(need)
+        # Not the others: merely reading `current_platform` would make vLLM choose one too early.
+        if need.hook or need.is_function or need.stand_in is not NO_STAND_IN:
+            for module in need.modules:
+                by_module[module].append(need)
     for module, own in by_module.items():
         _after_import(module, functools.partial(_apply, own, enabled))
 
@@ -82,7 +84,7 @@ def _apply(needs: list[Need], enabled: Callable[[], bool], module: ModuleType) -
             setattr(owner, need.name, need.stand_in)
         if not hasattr(owner, need.name):
             # `inspection` has read the source. This catches what other plugins have done since.
-            if need.hook or (need.is_function and not need.since and not need.is_speedup):
+            if need.hook or not (need.since or need.is_speedup):
                 _missing.append(str(need))
         elif need.hook and (str(need), need.hook) not in _applied:
             _applied.add((str(need), need.hook))

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from vllm.v1.core.encoder_cache_manager import EncoderCacheManager
     from vllm.v1.core.kv_cache_coordinator import KVCacheCoordinator
     from vllm.v1.core.kv_cache_utils import KVCacheBlock
+    from vllm.v1.engine import EngineCoreOutput
     from vllm.v1.engine.async_llm import AsyncLLM
     from vllm.v1.request import Request
     from vllm.v1.worker.gpu.spec_decode.draft_logits import DraftLogitsCache
@@ -102,6 +103,15 @@ def why_v1_runner(config: VllmConfig) -> str | None:
         return "VLLM_USE_V2_MODEL_RUNNER=0"
     features = config._get_v2_model_runner_unsupported_features()
     return ", ".join(features) or "this platform or model (VLLM_USE_V2_MODEL_RUNNER=1 overrides it)"
+
+
+def explain_to_rust(output: EngineCoreOutput, is_bad_request: bool) -> None:
+    """The Rust frontend shows only this field, which is there from 0.33, and not `stop_reason`."""
+    if hasattr(output, "error"):
+        from vllm.outputs import RequestError
+
+        code = "validation_error" if is_bad_request else "server_error"
+        output.error = RequestError(code, output.stop_reason)
 
 
 def cached_blocks(

@@ -40,7 +40,8 @@ _START_UP: dict[str, list[str | Need]] = {
     "vllm.v1.executor.abstract:Executor": [
         Need("initialize_from_config(kv_cache_configs)", hook="engine.startup:zero_on_workers"),
     ],
-    "vllm.platforms.interface:Platform": ["supported_dtypes"],
+    "vllm.platforms": ["current_platform"],
+    "vllm.platforms.interface:Platform": ["supported_dtypes", "is_cpu()"],
 }
 
 _WORKER: dict[str, list[str | Need]] = {
@@ -148,6 +149,9 @@ _ROUTED_EXPERTS: dict[str, list[str | Need]] = {
     ],
     "vllm.distributed.aux_output_connector.worker:_WorkerRequestState": [
         Need("aux_output_keys", since="0.31"),
+    ],
+    "vllm.distributed.aux_output_connector.store:BlockObject": [
+        *(Need(name, since="0.31") for name in ("key", "payload")),
     ],
     "vllm.distributed.aux_output_connector.store:BlockObjectStore": [
         *(Need(name, since="0.31") for name in ("put(objects)", "_arena", "object_nbytes")),
@@ -292,9 +296,11 @@ _REPLIES: dict[str, list[str | Need]] = {
     ],
     "vllm.entrypoints.generate.beam_search.offline:BeamSearchOfflineMixin": [
         Need("beam_search()", hook="frontend.beam_search:beam_search"),
+        Need("_beam_search_step(instances_batch)", hook="frontend.beam_search:step"),
     ],
     "vllm.entrypoints.generate.beam_search.utils:BeamSearchOutput": ["sequences"],
-    "vllm.entrypoints.generate.beam_search.utils:BeamSearchSequence": ["orig_prompt"],
+    "vllm.entrypoints.generate.beam_search.utils:BeamSearchInstance": ["beams", "completed"],
+    "vllm.entrypoints.generate.beam_search.utils:BeamSearchSequence": ["tokens"],
     "vllm.entrypoints.launchers.app": [
         Need("init_exception_handler", hook="frontend.middleware:add_middleware"),
     ],

@@ -7,15 +7,17 @@ from weakref import WeakKeyDictionary
 
 import torch
 from typing_extensions import override
+from vllm import envs
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.engine import EngineCoreOutput, EngineCoreOutputs, FinishReason
 from vllm.v1.outputs import ModelRunnerOutput
 from vllm.v1.request import Request
 
 from vllm_safe_sampler import settings
+from vllm_safe_sampler.attach import releases
 from vllm_safe_sampler.contract import messages
 from vllm_safe_sampler.contract.messages import WhyNoRepair
-from vllm_safe_sampler.contract.reports import NO_REPAIRS, StepReport
+from vllm_safe_sampler.contract.reports import NO_REPAIRS, StepReport, Tally
 from vllm_safe_sampler.contract.verdict import Verdict
 from vllm_safe_sampler.engine import kv_cache
 from vllm_safe_sampler.engine.fault_log import FaultLog
@@ -41,6 +43,8 @@ class SafeScheduler(RetryingScheduler):
     def set_up(self, weight_findings: Callable[[], list[str]], wider_dtype: str | None) -> None:
         self.set_up_retries()
         self._strict = settings.policy() == settings.Policy.STRICT
+        # It has no reader for our tallies, and takes that number for a 32-bit count.
+        self._has_rust_frontend = bool(envs.VLLM_USE_RUST_FRONTEND)
         self._may_retry = retries_are_safe(self.vllm_config)
         self._wider_dtype = wider_dtype
         self._weight_findings = weight_findings
@@ -94,8 +98,8 @@ class SafeScheduler(RetryingScheduler):
     def _why_no_repair(self, request: Request) -> WhyNoRepair | None:
         if self._strict:
             return WhyNoRepair.STRICT
-        extra_args = request.sampling_params.extra_args
-        return WhyNoRepair.UNTOLD if extra_args and NO_REPAIRS in extra_args else None
+        untold = self._has_rust_frontend or NO_REPAIRS in (request.sampling_params.extra_args or ())
+        return WhyNoRepair.UNTOLD if untold else None
 
     def _withhold(self, step: _FaultyStep, output: ModelRunnerOutput, index: int) -> None:
         """Leave vLLM only the tokens before the fault, and have it end a hopeless request."""
@@ -125,7 +129,7 @@ class SafeScheduler(RetryingScheduler):
         kv_cache.evict_blocks(self.kv_cache_manager, step.suspect_blocks)
         step.history.count_repairs(step.report, sum(len(o.new_token_ids) for o in step.outputs))
         # vLLM copies the request's number into its later outputs.
-        request.num_nans_in_logits = tally.pack()
+        request.num_nans_in_logits = self._packed(tally)
         for output in step.outputs:
             output.num_nans_in_logits = request.num_nans_in_logits
 
@@ -133,7 +137,7 @@ class SafeScheduler(RetryingScheduler):
         failed = bool(step.outputs) and step.outputs[-1].finish_reason == FinishReason.ERROR
         if fault and (failed or not request.is_finished()):
             self._act_on_fault(step, fault, failed)
-            request.num_nans_in_logits = tally.pack()
+            request.num_nans_in_logits = self._packed(tally)
         if failed and (fault or step.report.refusal):
             self._explain_error(step, step.outputs[-1])
 
@@ -162,9 +166,14 @@ class SafeScheduler(RetryingScheduler):
         tally.error, output.stop_reason = self._error(step)
         tally.engine_rank = self.vllm_config.parallel_config.data_parallel_index
         tally.during_weight_update = step.report.during_weight_update
-        output.num_nans_in_logits = tally.pack()
+        output.num_nans_in_logits = self._packed(tally)
+        if self._has_rust_frontend:
+            releases.explain_to_rust(output, is_bad_request=tally.error != messages.INVALID_LOGITS)
         # vLLM sends these with a request's first token, and counts its prompt tokens from them.
         output.prefill_stats = step.request.take_prefill_stats()
+
+    def _packed(self, tally: Tally) -> int:
+        return 0 if self._has_rust_frontend else tally.pack()
 
     def _error(self, step: _FaultyStep) -> tuple[str, str | None]:
         """Its name and its message."""

@@ -1,51 +1,72 @@
 """Offline beam search, where one failed beam would raise an IndexError for the whole batch."""
 
 from collections.abc import Callable
-from typing import Any
+from contextvars import ContextVar
+from typing import TYPE_CHECKING, Any
 
 from vllm.entrypoints.generate.beam_search.utils import BeamSearchOutput
+from vllm.outputs import CompletionOutput, RequestOutput
 
-from vllm_safe_sampler.contract.reports import total_mark
+from vllm_safe_sampler.contract.reports import Mark, total_mark
 from vllm_safe_sampler.frontend.offline import beam_step_handler, first_error, raise_if_strict
+
+if TYPE_CHECKING:
+    from vllm.entrypoints.generate.beam_search.utils import BeamSearchInstance
+    from vllm.entrypoints.llm import LLM
 
 
 class MarkedBeamSearchOutput(BeamSearchOutput):
-    safe_sampler: dict[str, int] | None = None
+    safe_sampler: Mark | None = None
 
 
-def beam_search(stock: Callable[..., list[Any]], *args: Any, **kwargs: Any) -> list[Any]:
-    faulty_steps = []
+# A fault in any of a prompt's beams has shaped those that survive, too. vLLM has one instance
+# for each prompt, and first steps them in the prompts' order.
+_Marks = dict["BeamSearchInstance", list[Mark | None]]
+_marks: ContextVar[_Marks] = ContextVar("beam_search_marks")
 
-    def take_step(steps: list[Any]) -> None:
-        for step in steps:
-            error, mark = first_error(step.outputs), step.outputs[0].safe_sampler
-            if error or mark:
-                faulty_steps.append((step.prompt_token_ids, error, mark))
-            if error:
-                step.outputs[0].finish_reason = "abort"  # For this, stock ends only that prompt.
 
-    token = beam_step_handler.set(take_step)
+def beam_search(
+    stock: Callable[..., list[BeamSearchOutput]], *args: Any, **kwargs: Any
+) -> list[BeamSearchOutput]:
+    by_prompt: _Marks = {}
+    token = _marks.set(by_prompt)
     try:
-        outputs = stock(*args, **kwargs)
+        outputs = [MarkedBeamSearchOutput(output.sequences) for output in stock(*args, **kwargs)]
+    finally:
+        _marks.reset(token)
+    for output, marks in zip(outputs, by_prompt.values(), strict=False):
+        output.safe_sampler = total_mark(marks)
+    return raise_if_strict(outputs, "sequences")
+
+
+def step(
+    stock: Callable[..., bool],
+    llm: "LLM",
+    instances_batch: list["BeamSearchInstance"],
+    *args: Any,
+    **kwargs: Any,
+) -> bool:
+    faulty: dict[tuple[int, ...], CompletionOutput] = {}  # By the beam's tokens.
+
+    def take_outputs(outputs: list[RequestOutput]) -> None:
+        for output in outputs:
+            (completion,) = output.outputs
+            if first_error([completion]):
+                completion.logprobs = None  # vLLM then extends this beam with nothing.
+            if completion.safe_sampler or completion.logprobs is None:
+                faulty[tuple(output.prompt_token_ids)] = completion
+
+    beams_before = {instance: instance.beams for instance in instances_batch}
+    token = beam_step_handler.set(take_outputs)
+    try:
+        is_done = stock(llm, instances_batch, *args, **kwargs)
     finally:
         beam_step_handler.reset(token)
-    return raise_if_strict([_marked(output, faulty_steps) for output in outputs], "sequences")
-
-
-def _marked(output: Any, faulty_steps: list[Any]) -> MarkedBeamSearchOutput:
-    """A fault in any of a prompt's beams has shaped those that survive, too."""
-    marks = []
-    for tokens, error, mark in faulty_steps:
-        beams = [beam for beam in output.sequences if _continues_prompt_of(beam, tokens)]
-        marks.append(mark if beams else None)
-        for beam in beams:
-            if error and beam.finish_reason == "abort":
+    for instance, beams in beams_before.items():
+        own = [faulty[key] for beam in beams if faulty and (key := tuple(beam.tokens)) in faulty]
+        _marks.get().setdefault(instance, []).extend(result.safe_sampler for result in own)
+        if error := first_error(own):
+            for beam in beams:
                 beam.finish_reason, beam.stop_reason = "error", error
-    marked = MarkedBeamSearchOutput(output.sequences)
-    marked.safe_sampler = total_mark(marks)
-    return marked
-
-
-def _continues_prompt_of(beam: Any, tokens: list[int]) -> bool:
-    prompt = beam.orig_prompt.get("decoder_prompt", beam.orig_prompt)["prompt_token_ids"]
-    return tokens[: len(prompt)] == prompt
+            instance.completed, instance.beams = list(beams), []
+    return is_done

@@ -10,7 +10,7 @@ from vllm import envs
 from vllm.outputs import CompletionOutput, RequestOutput
 from vllm.sampling_params import RequestOutputKind
 from vllm.v1.engine import EngineCoreOutput, EngineCoreRequest
-from vllm.v1.engine.output_processor import OutputProcessor, OutputProcessorOutput, RequestState
+from vllm.v1.engine.output_processor import OutputProcessor, RequestState
 from vllm.v1.metrics.stats import IterationStats
 
 from vllm_safe_sampler.attach.seams import UnprotectedError, adopt
@@ -23,6 +23,7 @@ from vllm_safe_sampler.frontend.reply import Reply, current_reply
 
 if TYPE_CHECKING:
     from vllm.engine.protocol import EngineClient
+    from vllm.v1.engine.output_processor import OutputProcessorOutput
 
 CompletionOutput.safe_sampler = None
 
@@ -85,7 +86,7 @@ class SafeOutputProcessor(OutputProcessor):
         engine_core_timestamp: float | None = None,
         *args: Any,
         **kwargs: Any,
-    ) -> OutputProcessorOutput:
+    ) -> "OutputProcessorOutput":
         failing: list[FailingCollector] = []
         for output in engine_core_outputs:
             if output.num_nans_in_logits:

@@ -2,11 +2,10 @@
 
 from collections.abc import Callable
 from types import ModuleType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from typing_extensions import override
-from vllm.v1.core.sched.output import GrammarOutput
 from vllm.v1.worker.gpu.async_utils import AsyncOutput
 from vllm.v1.worker.gpu.structured_outputs import StructuredOutputsWorker
 from vllm.v1.worker.gpu_worker import Worker
@@ -19,6 +18,9 @@ from vllm_safe_sampler.worker.output import ReportingOutput
 from vllm_safe_sampler.worker.prompt_logprobs import SafePromptLogprobsWorker
 from vllm_safe_sampler.worker.sampler import SafeSampler
 from vllm_safe_sampler.worker.speculation import MAX_SHARDED_ROWS, SafeRejectionSampler
+
+if TYPE_CHECKING:
+    from vllm.v1.core.sched.output import GrammarOutput
 
 # Any other may ignore the logits. By name, so that no feature is imported only to be compared.
 _GUARDABLE = ("Sampler", "GPUWatermarkSampler", "RejectionSampler", "NoneType")
@@ -87,7 +89,7 @@ class SafeModelRunner(ContainingRunner):
         self.note_new_weights()
 
     @override
-    def sample_tokens(self, grammar_output: GrammarOutput | None) -> Any:
+    def sample_tokens(self, grammar_output: "GrammarOutput | None") -> Any:
         if self.sampler is not None:
             self.sampler.end_step()  # After a step that raised, its verdicts would still be there.
         result = super().sample_tokens(grammar_output)

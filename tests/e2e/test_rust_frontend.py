@@ -1,0 +1,30 @@
+"""Behind the Rust frontend, none of our frontend runs, and the engine protects itself."""
+
+import openai
+import pytest
+
+from tests.support.releases import is_since
+from tests.support.server import WITH_FAULTS, serve
+from tests.support.tiny import EOS, POISON
+
+pytestmark = pytest.mark.engine
+
+
+def test_faults_heal_or_fail_and_nothing_is_repaired(tiny_llama):
+    with serve(tiny_llama.path, *WITH_FAULTS, env={"VLLM_USE_RUST_FRONTEND": "1"}) as server:
+
+        def assert_fails(status, name, prompt, **params):
+            with pytest.raises(openai.APIStatusError) as caught:
+                server.complete(prompt, **params)
+            if is_since("0.33"):  # Before, this frontend has one error for all of the engine's.
+                assert (caught.value.status_code, name in caught.value.message) == (status, True)
+
+        assert "RustFrontend" in server.log
+        assert_fails(500, "invalid_logits", "hi" + POISON)
+        assert_fails(400, "no_allowed_token", "hi", allowed_token_ids=[EOS], min_tokens=1)
+        assert_fails(400, "allowed_token_ids", "hi", allowed_token_ids=list(range(1200)))
+        with server.fault("head", rows=[9]):
+            assert_fails(500, "could not say so", "hello")
+        with server.fault("attention", steps=[1]) as struck:
+            assert server.complete("hello").token_ids == tiny_llama.greedy("hello", 6)
+        assert struck
