@@ -44,6 +44,11 @@ class NoGpuPlatform(CpuPlatform):
         vllm_config.parallel_config.distributed_executor_backend = executor
         vllm_config.compilation_config.custom_ops = ["none"]
         vllm_config.kernel_config.enable_jit_warmup = False  # The interpreter compiles nothing.
+        if executor == "ray":
+            # A Ray worker may import Triton before it loads plugins or gets the driver's variables.
+            runtime_env = dict(vllm_config.parallel_config.ray_runtime_env or {})
+            runtime_env["env_vars"] = {**runtime_env.get("env_vars", {}), "TRITON_INTERPRET": "1"}
+            vllm_config.parallel_config.ray_runtime_env = runtime_env
 
     @classmethod
     def register_triton_kernel_overrides(cls) -> None:
