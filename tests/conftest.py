@@ -8,6 +8,19 @@ if not torch.cuda.is_available():
     os.environ["SAFE_SAMPLER_NO_GPU"] = "1"
 
 
+# These take longest, so they start first and the two processes finish together.
+LONGEST = ("test_ray.py", "server", "check", "test_installing.py", "doctor", "test_parameters.py")
+
+
+@pytest.hookimpl(tryfirst=True)  # Before pytest-xdist reads the groups.
+def pytest_collection_modifyitems(items):
+    """Tests that share an engine stay in one process: a folder with its server, or a file."""
+    for item in items:
+        shares_server = item.path.parent.name == "server"
+        item.add_marker(pytest.mark.xdist_group("server" if shares_server else item.path.stem))
+    items.sort(key=lambda item: [name not in item.path.parts for name in LONGEST])
+
+
 @pytest.fixture(scope="session")
 def tiny_llama(tmp_path_factory):
     from tests.support.tiny import TinyLlama
