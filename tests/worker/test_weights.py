@@ -102,6 +102,29 @@ def test_quantisation_scales():
     ]
 
 
+@pytest.mark.parametrize(
+    ("weights_per_scale", "nan_rows"), [(32, [255]), (16, [127, 255])], ids=["MXFP4", "NVFP4"]
+)
+def test_scales_stored_as_e4m3_are_read_in_their_own_format(weights_per_scale, nan_rows):
+    every_code = torch.arange(256, dtype=torch.uint8).view(256, 1, 1)
+    experts = holding(
+        w13_weight=torch.full((256, 1, weights_per_scale // 2), 255, dtype=torch.uint8),
+        w13_weight_scale=every_code.view(torch.float8_e4m3fn),
+    )
+    findings = scan_model(nn.ModuleDict({"experts": experts}))
+    assert [(it.tensor, rows_of(it)) for it in findings] == [("experts.w13_weight_scale", nan_rows)]
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+def test_no_healthy_scale_in_marlins_own_format_is_a_finding(dtype):
+    from vllm.model_executor.layers.quantization.utils import marlin_utils_fp4
+
+    healthy = torch.arange(128, dtype=torch.uint8).clamp(max=126).view(torch.float8_e4m3fn)
+    stored, _ = marlin_utils_fp4.nvfp4_marlin_process_scales(healthy.to(dtype).view(4, 32))
+    assert stored.dtype == torch.float8_e4m3fn
+    assert scan_model(holding(weight_scale=stored)) == []
+
+
 def test_a_weight_that_a_kernel_wants_transposed_keeps_its_rows():
     (finding,) = scan_model(holding(weight=with_nan((6, 4), 5).T))
     assert finding.rows == ((5, 5),)

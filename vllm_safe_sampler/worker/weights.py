@@ -13,6 +13,7 @@ from vllm_safe_sampler.attach.seams import logger
 
 _BLOCK_SIZE = 1 << 22  # Elements worked on at once: small enough to stay in cache.
 _MAX_RUNS_SHOWN = 6
+_MX_BLOCK_SIZE = 32  # Weights that share one scale.
 
 
 @dataclass(frozen=True)
@@ -97,13 +98,29 @@ def _readable(weight: _Weight) -> Iterator[_Weight]:
             yield from _readable(_Weight(f"{name}.{part}", getattr(values, part), layer))
         return
     values = torch.atleast_1d(values.data.as_subclass(torch.Tensor))
-    if values.dtype == torch.uint8 and name.endswith("weight_scale"):
-        values = values.view(torch.float8_e8m0fnu)  # MX formats keep their exponents as bytes.
+    if _holds_exponents(name, values, layer):
+        values = values.view(torch.float8_e8m0fnu)
     if not values.is_floating_point() or values.dtype == torch.float4_e2m1fn_x2:
         return
     if values.untyped_storage().nbytes():  # Offloading frees the storage and keeps the shape.
         transposed = values.dim() == 2 and not values.is_contiguous() and values.T.is_contiguous()
         yield _Weight(name, values.T if transposed else values, layer)
+
+
+def _holds_exponents(name: str, values: torch.Tensor, layer: torch.nn.Module | None) -> bool:
+    """Whether these are the E8M0 scales of an MX format, stored under another dtype."""
+    if not name.endswith("weight_scale"):
+        return False
+    if values.dtype != torch.float8_e4m3fn:
+        return values.dtype == torch.uint8
+    # For TRT-LLM's MoE, vLLM views them as E4M3, where a scale of 1 reads as NaN. NVFP4's scales
+    # really are E4M3, but each covers 16 four-bit weights, and one of MXFP4's covers 32.
+    packed = getattr(layer, name.rpartition(".")[2].removesuffix("_scale"), None)
+    return (
+        isinstance(packed, torch.Tensor)
+        and packed.dtype in (torch.uint8, torch.float4_e2m1fn_x2)
+        and 2 * packed.numel() == _MX_BLOCK_SIZE * values.numel()
+    )
 
 
 def _screen(values: torch.Tensor) -> torch.Tensor:
