@@ -6,6 +6,7 @@ from contextlib import contextmanager
 
 import pytest
 import torch
+from torch.testing._internal.two_tensor import TwoTensor
 from transformers import AutoModelForCausalLM, AutoTokenizer, BloomConfig, T5Config
 from transformers import AutoModelForSeq2SeqLM as Seq2Seq
 
@@ -152,11 +153,52 @@ def test_damage_that_leaves_no_allowed_token_is_the_models_fault(bloom):
         assert safe(bloom, **BATCH, logits_processor=allow_only([7])).verdicts[1] == DEAD
 
 
-def test_a_processor_may_force_a_token_with_infinity(bloom):
+@every_mode
+def test_a_processor_may_force_a_token_with_infinity(bloom, mode):
     force = [lambda input_ids, scores: scores.index_fill(1, torch.tensor(7), inf)]
-    result = safe(bloom, **BATCH, **MODES["sampling"], logits_processor=force)
+    options = {"return_dict_in_generate": True, "output_scores": True}
+    result = safe(bloom, **BATCH, **mode, **options, logits_processor=force)
     assert result.verdicts == [HEALTHY] * 3
     assert (result.sequences[:, 4:] == 7).all()
+    assert (torch.stack(result.output.scores)[..., 7] == 0).all()
+
+
+def test_a_beam_that_a_processor_pushes_far_down_stays_there(bloom):
+    options = {**BATCH, "num_beams": 3}
+    options["logits_processor"] = [lambda ids, scores: scores - 1e6 * (ids[:, -1:] % 2)]
+    assert torch.equal(safe(bloom, **options).sequences, stock(bloom, **options))
+
+
+@every_mode
+def test_only_plain_memory_reaches_the_kernels(bloom, mode):
+    def through(processor):
+        return safe(bloom, **BATCH, **mode, logits_processor=[lambda _, scores: processor(scores)])
+
+    negated = through(lambda scores: torch._neg_view(-scores))
+    assert torch.equal(negated.sequences, stock(bloom, **BATCH, **mode))
+    with pytest.raises(ValueError, match="a logits processor turned shape"):
+        through(lambda scores: scores.repeat(2, 1))
+    with pytest.raises(TypeError, match="not TwoTensor"):
+        through(lambda scores: TwoTensor(scores, scores))
+
+    def shared_row(module, args, logits):
+        return logits[:1].index_fill(2, torch.tensor(7), nan).expand_as(logits)
+
+    with bloom.lm_head.register_forward_hook(shared_row):
+        assert safe(bloom, **BATCH, **mode).verdicts == [DAMAGED] * 3
+    with (
+        bloom.lm_head.register_forward_hook(lambda _, __, logits: TwoTensor(logits, logits)),
+        pytest.raises(TypeError, match="not TwoTensor"),
+    ):
+        safe(bloom, **BATCH, **mode)
+
+
+def test_a_compiled_caller_gets_the_same_repair(bloom):
+    with planted(bloom, nan, tokens=7, step=0):
+        expected = safe(bloom, **BATCH)
+        result = torch.compile(lambda: safe_generate(bloom, **BATCH), backend="aot_eager")()
+    assert result.verdicts == [HEALTHY, DAMAGED, HEALTHY]
+    assert torch.equal(result.sequences, expected.sequences)
 
 
 def test_logits_that_the_temperature_overflows_end_alone(bloom):

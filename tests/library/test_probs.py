@@ -14,7 +14,6 @@ from vllm_safe_sampler.library.probs import (
     safe_multinomial,
     sanitize_probs,
 )
-from vllm_safe_sampler.sampling import reference
 
 nan, inf = torch.nan, torch.inf
 DTYPES = [torch.float16, torch.bfloat16, torch.float32, torch.float64]
@@ -104,9 +103,8 @@ def test_healthy_rows_keep_their_gradient():
     assert probs.grad.tolist() == [[1, 1], [0, 0]]
 
 
-def test_the_host_never_reads_a_device_tensor(monkeypatch):
-    # A fake tensor has no values, so any read raises. The kernels cannot be launched on one.
-    monkeypatch.setattr(probs_module, "guard", reference.guard)
+def test_the_host_never_reads_a_device_tensor():
+    # A fake tensor has no values, so any read raises.
     with FakeTensorMode():
         safe, verdicts = sanitize_probs(torch.empty(3, 8, dtype=torch.float16, device="meta"))
     assert (safe.shape, safe.dtype, verdicts.shape) == ((3, 8), torch.float16, (3,))
@@ -132,6 +130,15 @@ def test_a_damaged_row_is_repaired_aloud_and_its_neighbour_draws_as_usual():
     assert torch.equal(drawn[1], expected[1])
 
 
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize("unusable", [0, nan])
+def test_an_entry_of_probability_zero_is_never_drawn(unusable):
+    probs = torch.tensor([[0.2, 0.3, 0.5], [0.5, unusable, 0.5]])
+    assert sorted(safe_multinomial(probs, 2)[1].tolist()) == [0, 2]
+    with pytest.raises(RuntimeError, match=r"^no_allowed_token: rows \[1\] .* fewer than 3"):
+        safe_multinomial(probs, 3)
+
+
 def test_dead_rows_are_listed_and_nothing_is_drawn():
     probs, generator = healthy(4, 50), seeded()
     probs[1], probs[2, 0], probs[3] = nan, nan, 0
@@ -148,6 +155,7 @@ def test_dead_rows_are_listed_and_nothing_is_drawn():
     [
         ([0.5, 0.5], TypeError, "not list"),
         (torch.ones(3, dtype=torch.long), TypeError, "not torch.int64"),
+        (torch.ones(3).to(torch.float8_e5m2), TypeError, "16 bits or more"),
         (torch.tensor(1.0), ValueError, "at least one category"),
         (torch.ones(2, 0), ValueError, "at least one category"),
     ],

@@ -91,6 +91,25 @@ def test_other_kinds_of_logits_are_accepted():
     assert sample(torch.empty(0, 4), top_k=[], seed=[])[0].shape == (0,)
 
 
+@pytest.mark.parametrize(
+    ("row", "temperature", "expected"),
+    [
+        (torch.full((4,), -1e9), 1, [0.25] * 4),
+        (torch.tensor([3e38, -3e38, 3e38]), 0.5, [0.5, 0, 0.5]),
+        (torch.tensor([5.0, 4.0, 5.0]).half(), 1e-9, [0.5, 0, 0.5]),
+        (torch.tensor([5.0, 4.0, 5.0]), 1e-60, [0.5, 0, 0.5]),
+        (torch.tensor([0.0, 1.0]) + 2**23, 0.7, [0.1933, 0.8067]),
+        (torch.tensor([0.0, 1.0, torch.nan]).double() - 1e12, 1, [0.2689, 0.7311, 0]),
+        (torch.tensor([1e300, 1e300, 0], dtype=torch.float64), 1, [0.5, 0.5, 0]),
+    ],
+)
+def test_huge_scaled_logits_draw_their_softmax(row, temperature, expected):
+    tokens, verdicts = sample(row.expand(20_000, -1), temperature)
+    shares = tokens.bincount(minlength=len(row)) / len(tokens)
+    assert shares.tolist() == pytest.approx(expected, abs=0.012)
+    assert (verdicts < Verdict.EMPTY).all()
+
+
 def test_one_seed_repeats_but_gives_each_row_its_own_noise():
     tokens = sample(FLAT, seed=7)[0].tolist()
     assert sample(FLAT, seed=torch.tensor(7))[0].tolist() == tokens

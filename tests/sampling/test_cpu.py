@@ -96,3 +96,23 @@ def test_a_plain_cpu_with_nowhere_to_write_a_cache_still_samples(tmp_path):
         NUMBA_DEBUG_CACHE="1",
     )
     assert output.strip() == str(package / "__init__.py")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "breakage",
+    ["sys.modules['numba'] = None", "torch._C.__file__ = 'libm.so.6'"],
+    ids=["no numba", "no OpenMP"],
+)
+def test_the_reference_takes_over_from_a_kernel_that_cannot_load(breakage):
+    script = f"""
+import sys, torch
+from vllm_safe_sampler import sample, sanitize_probs
+{breakage}
+rows = torch.tensor([[0, torch.nan, 1, 0]])
+print(*[it.item() for it in (*sample(rows, top_k=1), sanitize_probs(rows)[1], rows[0, 1])])
+"""
+    child = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert child.stdout == "2 1 1 nan\n", child.stderr
+    (line,) = child.stderr.splitlines()
+    assert "the CPU kernels cannot be loaded; using slower plain torch" in line

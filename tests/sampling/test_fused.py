@@ -107,6 +107,31 @@ def test_a_temperature_that_overflows_the_logits_picks_the_best_allowed_token(ba
     assert check(backend, logits, row_params(2, temperature=0.5, top_p=0.9)).tolist() == [2, 2]
 
 
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize(
+    ("level", "step"), [(-(2.0**30), 2.0**23), (2.0**126, 2.0**119), (16, 0.125), (-16, 0.125)]
+)
+def test_a_huge_scaled_row_draws_as_it_would_around_zero(backend, level, step, dtype):
+    if dtype == torch.float16 and abs(level) > 16:
+        pytest.skip("beyond float16")
+    rows = backend.size(200, 3)
+    near_zero = step * -torch.randint(20, (rows, 300)).float()
+    near_zero[:, 299] = 0
+    params = mixed_params(rows, 300)
+    params.temperature.mul_(abs(level) * 2.0 ** -torch.randint(18, 120, params.temperature.shape))
+    expected, _ = fused_reference.fused_sample(near_zero, params)
+    assert check(backend, (near_zero + level).to(dtype), params).tolist() == expected.tolist()
+
+
+def test_differences_under_a_large_common_offset_keep_their_weight(backend):
+    rows = backend.size(500, 8)
+    near_zero = -torch.randint(6, (rows, 200)).float()
+    near_zero[:, 7] = 0
+    params = mixed_params(rows, 200)
+    expected, _ = fused_reference.fused_sample(near_zero, params)
+    assert check(backend, near_zero - 2.0**23, params).tolist() == expected.tolist()
+
+
 def test_a_nucleus_that_ends_exactly_on_a_tied_token_stops_there(backend):
     logits = torch.full((backend.size(300, 12), 100), -torch.inf)
     logits[:, 50:60] = 1.5
@@ -159,6 +184,9 @@ def stock_draws():
     on_gpu = torch.cuda.is_available()
     rows, vocab = (256, 50_257) if on_gpu else (10, 1500)
     logits, params = random_logits(rows, vocab, torch.bfloat16), mixed_params(rows, vocab)
+    # Near the largest scaled logits that vLLM's limits allow a real model, where it still is sound.
+    logits[0] = logits[0].clamp(max=logits[0].median()) - logits[0].median() - 600
+    params.temperature[params.slots[0]] = 0.01
     device = "cuda" if on_gpu else "cpu"
     return logits, params, stock_sample(logits.to(device), to_device(params, device)).tolist()
 

@@ -74,7 +74,7 @@ def launch_as_a_server_would(dtype, vocab_size, row_stride):
     for rows, start in [(16, 0), (1, 0), (7, 3)]:
         logits = torch.empty(40, row_stride, dtype=dtype)[start : start + rows, :vocab_size]
         gpu.guard(logits)
-        gpu.recheck(logits, given[start:], masked[start:])
+        gpu.recheck(logits, given[start:], masked[start:], keep_finite=rows == 1)
         longs, singles = integers[start:], floats[start:]
         options = [None, given[start:]], [None, singles], [None, singles], [None, given[start:]]
         for *filters, verdicts in itertools.product(*options):

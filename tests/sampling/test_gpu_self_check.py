@@ -91,11 +91,12 @@ GUARD_FAULTS = {
     "last token unread": ("guard", lambda logits: reference.guard(logits[:, :-1])),
     "padding read": (
         "guard",
-        lambda logits: reference.guard(logits.as_strided((10, 2004), logits.stride())),
+        lambda logits: reference.guard(logits.as_strided((len(logits), 2004), logits.stride())),
     ),
     "no recheck": ("recheck", lambda *_: None),
-    "mask ignored": ("recheck", lambda x, v, masked: reference.recheck(x, v, masked | True)),
-    "verdicts cleared": ("recheck", lambda x, v, masked: reference.recheck(x, v.zero_(), masked)),
+    "mask ignored": ("recheck", lambda x, v, m, keep: reference.recheck(x, v, m | True, keep)),
+    "huge rows left": ("recheck", lambda x, v, m, _: reference.recheck(x, v, m, keep_finite=True)),
+    "verdicts cleared": ("recheck", lambda x, v, *rest: reference.recheck(x, v.zero_(), *rest)),
 }
 
 

@@ -63,6 +63,36 @@ def test_recheck_follows_the_contract(backend, row, before, after):
     assert verdicts.tolist() == [after]
 
 
+@pytest.mark.parametrize("layout", LAYOUTS[1:3])
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_recheck_leaves_only_the_forced_tokens(backend, dtype, layout):
+    rows = torch.tensor([[1, INF, -INF, INF], [NAN, 1, INF, 2], [1, INF, 2, 3]], dtype=dtype)
+    logits, _ = lay_out(rows, layout, backend.device)
+    verdicts = torch.zeros(3, dtype=torch.int32, device=backend.device)
+    backend.kernels.recheck(logits, verdicts, torch.tensor([True, True, False]).to(backend.device))
+    assert logits.tolist() == [[-INF, 0, -INF, 0], [-INF, -INF, 0, -INF], [1, INF, 2, 3]]
+    assert verdicts.tolist() == [Verdict.HEALTHY, Verdict.DAMAGED, Verdict.HEALTHY]
+
+
+@pytest.mark.parametrize("keep_finite", [False, True])
+def test_recheck_recentres_only_huge_rows(backend, keep_finite):
+    huge = [[1e9, 1e9 - 64, 0], [-1e9 - 64, -INF, -1e9]]
+    rows = [*huge, [65536, 1, -1e9], [1, 2, INF]]
+    logits = torch.tensor(rows, device=backend.device)
+    verdicts = torch.zeros(4, dtype=torch.int32, device=backend.device)
+    backend.kernels.recheck(logits, verdicts, verdicts == 0, keep_finite)
+    expected = huge if keep_finite else [[0, -64, -1e9], [-64, -INF, 0]]
+    assert logits.tolist() == [*expected, [65536, 1, -1e9], [-INF, -INF, 0]]
+    assert not verdicts.any()
+
+
+def test_recentred_bfloat16_is_rounded_as_in_the_reference(backend):
+    if backend.interpreted:
+        pytest.skip("the interpreter truncates to bfloat16, where a GPU rounds")
+    logits = (1e6 * torch.randn(8, 1001)).bfloat16()
+    check_recheck(backend, logits, torch.zeros(8, dtype=torch.int32), torch.ones(8).bool())
+
+
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 def test_guard_matches_the_reference_at_any_vocabulary_size(backend, dtype):
     for vocab in backend.size([1, 2, 63, 64, 65, 199, 200, 4096, 4097, 50_257], [1, 200, 4097]):

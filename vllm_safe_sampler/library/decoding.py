@@ -10,11 +10,10 @@ from transformers import InfNanRemoveLogitsProcessor, StoppingCriteriaList
 
 from vllm_safe_sampler.contract.verdict import Verdict
 from vllm_safe_sampler.sampling.kernels import guard, recheck
+from vllm_safe_sampler.sampling.memory import as_plain
 
 Processor = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
 
-# Stands in for +inf, which a softmax turns to NaN. It stays finite at any accepted temperature.
-_FORCED_SCORE = 1e18
 _MIN_TEMPERATURE = 1e-20
 # Beam search keeps a place that it could not fill at a score of -1e9.
 _LOWEST_REAL_SCORE = -1e8
@@ -60,16 +59,17 @@ class DecodingGuard(ABC):
         self, input_ids: torch.Tensor, scores: torch.Tensor, found: torch.Tensor
     ) -> torch.Tensor:
         """Apply every processor to guarded `scores`, updating this step's verdicts in `found`."""
+        shape = scores.shape
         if self.masks:
             for mask in self.masks:
                 scores = mask(input_ids, scores)
-            scores = scores.float().contiguous()
-            recheck(scores, found, self.every_row)
-            if self.config.do_sample:
-                scores.nan_to_num_(posinf=_FORCED_SCORE, neginf=-torch.inf)
+            scores = _repairable(scores, shape)
+            # Beams compete by their scores, and torch's softmax recentres a row by itself.
+            recheck(scores, found, self.every_row, keep_finite=True)
         if self.warpers:
             for warper in self.warpers:
                 scores = warper(input_ids, scores)
+            scores = _repairable(scores, shape)
             if self.config.do_sample:  # The temperature can overflow logits that were finite.
                 torch.maximum(found, guard(scores), out=found)
         return scores
@@ -89,6 +89,7 @@ class TokenGuard(DecodingGuard):
         return loop(self.model, *args, **kwargs)
 
     def _step(self, input_ids: torch.Tensor, logits: torch.Tensor) -> torch.Tensor:
+        logits = _repairable(logits, logits.shape)
         if self.config.output_logits:  # The caller wants them as the model made them.
             logits = logits.clone()
         found = guard(logits)
@@ -122,10 +123,11 @@ class BeamGuard(DecodingGuard):
         kwargs["logits_processor"] = self._step
         return loop(_WatchedBeamSearch(self.model, self), *args, **kwargs)
 
-    def judge_model(self, logits: torch.Tensor) -> None:
-        as_searched = logits.float()  # The search is in float32, whatever the model's dtype.
-        self.found = guard(as_searched).to(self.verdicts.device)
-        logits.copy_(as_searched)
+    def judge_model(self, logits: torch.Tensor) -> torch.Tensor:
+        """Returns them repaired, and in float32 as the search takes them."""
+        logits = _repairable(logits, logits.shape)
+        self.found = guard(logits).to(self.verdicts.device)
+        return logits
 
     def _step(self, input_ids: torch.Tensor, log_probs: torch.Tensor) -> torch.Tensor:
         scores = self._process(input_ids, log_probs, self.found)
@@ -166,12 +168,20 @@ class _WatchedBeamSearch(wrapt.CallableObjectProxy):
 
     def _update_model_kwargs_for_generation(self, outputs: Any, *args: Any, **kwargs: Any) -> Any:
         # The last stop before a log-softmax spreads one NaN over its whole row.
-        self._self_guard.judge_model(outputs.logits[:, -1])
+        outputs.logits = self._self_guard.judge_model(outputs.logits[:, -1])[:, None]
         return self.__wrapped__._update_model_kwargs_for_generation(outputs, *args, **kwargs)
 
     def _check_early_stop_heuristic(self, **search: Any) -> torch.Tensor:
         can_improve = self.__wrapped__._check_early_stop_heuristic(**search)
         return self._self_guard.watch_search(can_improve, search)
+
+
+def _repairable(scores: torch.Tensor, shape: torch.Size) -> torch.Tensor:
+    """What a model or a processor returned, as float32 rows that each have their own memory."""
+    scores = as_plain("logits", scores)
+    if scores.shape != shape:  # The kernels write one verdict for each row.
+        raise ValueError(f"a logits processor turned shape {list(shape)} into {list(scores.shape)}")
+    return scores.float().contiguous()
 
 
 def _pad_token_id(config: Any, vocab_size: int) -> int:

@@ -33,6 +33,8 @@ def safe_generate(model: Any, /, *args: Any, **kwargs: Any) -> Generation:
 
     `model` is a transformers model, or a wrapper that passes `generate` on to one.
     """
+    if torch.compiler.is_dynamo_compiling():  # The loop is Python. A compiled model stays compiled.
+        return torch.compiler.disable(safe_generate)(model, *args, **kwargs)
     marker = _Marker()
     processors = [*(kwargs.pop("logits_processor", None) or ()), marker]
     output = model.generate(*args, logits_processor=processors, **kwargs)

@@ -7,6 +7,7 @@ import torch
 
 from vllm_safe_sampler.contract.verdict import Verdict
 from vllm_safe_sampler.sampling.kernels import guard
+from vllm_safe_sampler.sampling.memory import as_plain, can_read_values, is_traced, require_dense
 
 
 class DeadRowsError(RuntimeError):
@@ -34,11 +35,12 @@ def sanitize_probs(probs: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     nothing, and +inf entries share all the mass. Dead rows become uniform, so that sampling them
     cannot crash, but their draws mean nothing. The host never waits for the device.
     """
-    rows = _as_rows(probs)
-    if rows.is_cpu and _all_healthy(rows):
+    traced = is_traced()
+    rows = _as_rows(probs, traced)
+    if not traced and rows.is_cpu and _all_healthy(rows):
         return probs.clone(), probs.new_zeros(probs.shape[:-1], dtype=torch.int32)
     repaired, verdicts = _repair(rows)
-    safe = torch.where(verdicts[:, None] == Verdict.HEALTHY, rows, repaired)
+    safe = torch.where(verdicts[:, None] == Verdict.HEALTHY.value, rows, repaired)
     return safe.view(probs.shape), verdicts.view(probs.shape[:-1])
 
 
@@ -55,22 +57,47 @@ def safe_multinomial(
     Damaged rows are repaired, with a `RepairedRowsWarning`. Dead rows raise `DeadRowsError`
     before anything is drawn, and the device stays usable.
     """
-    if not _all_healthy(_as_rows(input)):
+    traced = is_traced()
+    if traced and torch.compiler.is_dynamo_compiling():
+        eager = torch.compiler.disable(safe_multinomial)
+        return eager(input, num_samples, replacement, generator=generator, out=out)
+    if traced and not can_read_values():
+        raise TypeError(
+            "safe_multinomial reads values, which vmap and tracers hide: use sanitize_probs"
+        )
+    if not _all_healthy(_as_rows(input, traced)):
         input, verdicts = sanitize_probs(input)
-        if dead := (verdicts.view(-1) == Verdict.DEAD).nonzero()[:, 0].tolist():
+        if dead := (verdicts.view(-1) == Verdict.DEAD.value).nonzero()[:, 0].tolist():
             raise DeadRowsError(dead)
         warnings.warn(
             "safe_multinomial repaired probabilities that were NaN, negative or infinite",
             RepairedRowsWarning,
             stacklevel=2,
         )
+    if num_samples > 1 and not replacement:
+        _require_enough_candidates(input, num_samples)
     return torch.multinomial(input, num_samples, replacement, generator=generator, out=out)
 
 
-def _as_rows(probs: torch.Tensor) -> torch.Tensor:
+def _require_enough_candidates(probs: torch.Tensor, num_samples: int) -> None:
+    """torch would fill the places that are left with entries of probability 0."""
+    if short := (probs.count_nonzero(dim=-1).view(-1) < num_samples).nonzero()[:, 0].tolist():
+        raise RuntimeError(
+            f"no_allowed_token: rows {reprlib.repr(short)} of the probabilities have fewer than "
+            f"{num_samples} entries above zero. Draw fewer samples, or with replacement."
+        )
+
+
+def _as_rows(probs: torch.Tensor, traced: bool) -> torch.Tensor:
     if not isinstance(probs, torch.Tensor) or not probs.is_floating_point():
         found = getattr(probs, "dtype", type(probs).__name__)
         raise TypeError(f"probabilities must be a floating-point torch.Tensor, not {found}")
+    if probs.dtype.itemsize == 1:
+        raise TypeError(f"probabilities must have 16 bits or more, not {probs.dtype}")
+    if traced:  # Only torch's own operations will see it.
+        require_dense("probabilities", probs)
+    else:
+        probs = as_plain("probabilities", probs)
     if probs.ndim == 0 or probs.shape[-1] == 0:
         raise ValueError(f"probabilities need at least one category, got shape {list(probs.shape)}")
     return probs if probs.ndim == 2 else probs.reshape(-1, probs.shape[-1])
@@ -93,5 +120,5 @@ def _repair(rows: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     logits = wide.log().float().contiguous()
     has_infinity = logits.isposinf().any(dim=1)
     verdicts = guard(logits.clamp_(max=torch.finfo(torch.float32).max))
-    verdicts.masked_fill_(has_infinity & (verdicts == Verdict.HEALTHY), Verdict.DAMAGED)
+    verdicts.masked_fill_(has_infinity & (verdicts == Verdict.HEALTHY.value), Verdict.DAMAGED)
     return logits.softmax(dim=1).to(rows.dtype), verdicts

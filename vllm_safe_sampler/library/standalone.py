@@ -9,13 +9,15 @@ import numpy as np
 import torch
 
 from vllm_safe_sampler import settings
-from vllm_safe_sampler.sampling import fused_reference, kernels
+from vllm_safe_sampler.sampling import fused_reference, kernels, plain_torch
+from vllm_safe_sampler.sampling.memory import as_plain, is_traced
 from vllm_safe_sampler.sampling.rows import RowParams
 
 PerRow = float | Sequence[float] | np.ndarray | torch.Tensor
 
 _NATIVE_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 _FLOAT32_MAX = float(np.finfo(np.float32).max)
+_FLOAT32_LEAST = float(np.finfo(np.float32).smallest_subnormal)
 _INT32_MAX = 2**31 - 1
 
 # For each parameter: what it must be, in words and as a test that NaN fails.
@@ -50,6 +52,10 @@ def sample(
     - One integer: each row gets noise of its own, decided by the seed and the row's index.
     - One integer per row: a row's token does not depend on the rest of the batch.
     """
+    if is_traced():
+        if not torch.compiler.is_dynamo_compiling():
+            raise TypeError("sample needs plain tensors: call it outside torch.func and tracers")
+        return torch.compiler.disable(sample)(logits, temperature, top_k, top_p, min_p, seed)
     logits = _checked(logits)
     rows, device = logits.shape[0], logits.device
     seeds, positions = _noise_source(seed, rows, device)
@@ -62,8 +68,11 @@ def sample(
         None if top_p is None else _table("top_p", top_p, rows, device),
         None if min_p is None else _table("min_p", min_p, rows, device),
     )
+    backend = kernels.backend(logits.is_cpu)
+    if backend is plain_torch:  # It writes to every row.
+        return backend.fused_sample(logits.detach().clone(), params)
     if logits.is_cpu:
-        return kernels.backend(is_cpu=True).fused_sample(logits, params, in_place=False)
+        return backend.fused_sample(logits, params, in_place=False)
     return _sample_on_gpu(logits.detach(), params)
 
 
@@ -83,14 +92,22 @@ def _checked(logits: torch.Tensor) -> torch.Tensor:
     if not isinstance(logits, torch.Tensor) or not logits.is_floating_point():
         found = logits.dtype if isinstance(logits, torch.Tensor) else type(logits).__name__
         raise TypeError(f"logits must be a floating-point torch.Tensor, not {found}")
+    logits = as_plain("logits", logits)
     if logits.ndim != 2 or logits.shape[1] == 0:
         raise ValueError(
             f"logits must have shape [rows, vocabulary], with at least one token in the "
             f"vocabulary; got {list(logits.shape)}"
         )
-    if logits.layout != torch.strided:
-        raise TypeError(f"logits must be a dense tensor, not {logits.layout}")
-    return logits if logits.dtype in _NATIVE_DTYPES else logits.float()
+    return logits if logits.dtype in _NATIVE_DTYPES else _as_float32(logits.detach())
+
+
+def _as_float32(logits: torch.Tensor) -> torch.Tensor:
+    if logits.dtype == torch.float64:
+        # Under a large common offset, float32 would lose the differences between tokens.
+        lowest = torch.finfo(logits.dtype).min
+        top = logits.nan_to_num(nan=lowest, posinf=0).amax(dim=-1, keepdim=True)
+        logits = logits - top
+    return logits.float()
 
 
 def _noise_source(seed: Any, rows: int, device: torch.device) -> tuple[torch.Tensor, torch.Tensor]:
@@ -119,6 +136,8 @@ def _build_table(name: str, value: Any, rows: int, device: torch.device) -> torc
     values = _checked_values(name, value, rows)
     if name == "top_k":
         values = np.where(values > 0, values.astype(np.float64).clip(max=_INT32_MAX), _INT32_MAX)
+    if name == "temperature":  # Rounded to 0 it would be greedy, and never draw among ties.
+        values = np.where(values > 0, np.maximum(values, _FLOAT32_LEAST, dtype=np.float64), 0)
     table = np.empty(rows, {"top_k": np.int32, "seed": np.int64}.get(name, np.float32))
     table[:] = values
     return torch.from_numpy(table).to(device)
@@ -130,7 +149,7 @@ _cached_table = lru_cache(maxsize=256, typed=True)(_build_table)
 def _checked_values(name: str, value: Any, rows: int) -> np.ndarray:
     requirement, holds = _RULES[name]
     try:
-        values = np.asarray(value.tolist() if isinstance(value, torch.Tensor) else value)
+        values = np.asarray(_without_tensors(name, value))
     except ValueError:  # a ragged list
         values = np.asarray(None)
     if values.size and values.dtype.kind not in ("iu" if name in ("top_k", "seed") else "iuf"):
@@ -145,3 +164,11 @@ def _checked_values(name: str, value: Any, rows: int) -> np.ndarray:
         place = f" for row {row}" if values.ndim else ""
         raise ValueError(f"{name} must be {requirement}; got {values.flat[row]}{place}")
     return values
+
+
+def _without_tensors(name: str, value: Any) -> Any:
+    if isinstance(value, torch.Tensor):
+        return as_plain(name, value).tolist()
+    if isinstance(value, list | tuple) and not set(map(type, value)) <= {int, float}:
+        return [_without_tensors(name, item) for item in value]
+    return value

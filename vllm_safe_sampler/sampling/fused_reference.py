@@ -1,11 +1,12 @@
 """Fused sampling in plain torch: the specification that the fused kernels are tested against.
 
 It draws the tokens of vLLM's Triton path: the same noise, order of filters and rules for ties.
+It departs from vLLM only in rows so far from 0 that float32 would round the noise away.
 """
 
 import torch
 
-from vllm_safe_sampler.sampling.reference import guard
+from vllm_safe_sampler.sampling.reference import guard, is_huge, recentred
 from vllm_safe_sampler.sampling.rows import RowParams
 
 _UINT32 = 0xFFFFFFFF
@@ -17,17 +18,22 @@ def fused_sample(
     """Returns int64 tokens and int32 verdicts.
 
     Without `verdicts` the logits are guarded first, in place. With them, the logits have been
-    guarded already: no row holds NaN, and each has an entry above -inf.
+    guarded already, and rechecked if masked: no row holds NaN, and each has an entry above -inf.
     """
     if verdicts is None:
         verdicts = guard(logits)
     temperature = params.temperature[params.slots]
-    scaled = logits.float() / temperature[:, None]
-    # No noise can move a maximum that is infinite: forced by a processor, or by a tiny temperature.
-    greedy = (temperature == 0) | ~scaled.amax(dim=-1).isfinite()
+    greedy = (temperature == 0) | logits.amax(dim=-1).isposinf()
     noise = gumbel_noise(params.seeds[params.slots], params.positions, logits.shape[-1])
-    drawn = (apply_filters(scaled, params) + noise).argmax(dim=-1)
+    drawn = (apply_filters(apply_temperature(logits, params), params) + noise).argmax(dim=-1)
     return torch.where(greedy, logits.argmax(dim=-1), drawn), verdicts
+
+
+def apply_temperature(logits: torch.Tensor, params: RowParams) -> torch.Tensor:
+    """In float32. Greedy rows come out as NaN and infinities."""
+    logits, temperature = logits.float(), params.temperature[params.slots, None]
+    top = logits.amax(dim=-1, keepdim=True)
+    return torch.where(is_huge(top, temperature), recentred(logits, top), logits) / temperature
 
 
 def apply_filters(scaled: torch.Tensor, params: RowParams) -> torch.Tensor:

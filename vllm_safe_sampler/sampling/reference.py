@@ -4,6 +4,10 @@ import torch
 
 from vllm_safe_sampler.contract.verdict import Verdict, max_repairable_nans
 
+# Up to here float32 resolves logit / temperature + noise to 1/256, and we round as vLLM does.
+# That covers logits up to 655 at vLLM's lowest temperature. At 1e9 the noise is lost altogether.
+MAX_SCALED_LOGIT = 2.0**16
+
 
 def guard(logits: torch.Tensor) -> torch.Tensor:
     """Judge the model's own logits and repair them in place. Returns int32 verdicts."""
@@ -14,18 +18,38 @@ def guard(logits: torch.Tensor) -> torch.Tensor:
     return verdicts
 
 
-def recheck(logits: torch.Tensor, verdicts: torch.Tensor, masked: torch.Tensor) -> None:
+def recheck(
+    logits: torch.Tensor, verdicts: torch.Tensor, masked: torch.Tensor, keep_finite: bool = False
+) -> None:
     """Judge the `masked` rows again after masks and processors, updating both in place.
 
     A verdict only gets worse. Here +inf is healthy: it is how a processor forces a token.
+    A row with a forced token or a huge maximum is recentred, so that any sampler can draw from it.
+    `keep_finite` spares the huge ones, for callers that compare scores between rows.
     """
     found, has_candidate = _judge_nans(logits)
     found = torch.maximum(found, verdicts)
     starved = torch.where(
-        (found == Verdict.HEALTHY) | (found == Verdict.EMPTY), Verdict.EMPTY, Verdict.DEAD
+        (found == Verdict.HEALTHY.value) | (found == Verdict.EMPTY.value),
+        Verdict.EMPTY,
+        Verdict.DEAD,
     )
     verdicts.copy_(torch.where(masked, torch.where(has_candidate, found, starved), verdicts))
-    logits.copy_(torch.where(masked[:, None], _repaired(logits, verdicts), logits))
+    repaired = _repaired(logits, verdicts).float()
+    top = repaired.amax(dim=-1, keepdim=True)
+    far = top.isposinf() if keep_finite else is_huge(top)
+    repaired = torch.where(far, recentred(repaired, top), repaired).to(logits.dtype)
+    logits.copy_(torch.where(masked[:, None], repaired, logits))
+
+
+def is_huge(top: torch.Tensor, temperature: float | torch.Tensor = 1.0) -> torch.Tensor:
+    """Whether a row with this maximum must be recentred before it is sampled."""
+    return top.float().abs() > MAX_SCALED_LOGIT * temperature
+
+
+def recentred(logits: torch.Tensor, top: torch.Tensor) -> torch.Tensor:
+    """The same distribution with its maximum at 0. Tokens at +inf share it equally."""
+    return (logits - top).masked_fill(logits == top, 0)
 
 
 def _judge_nans(logits: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
@@ -37,5 +61,5 @@ def _judge_nans(logits: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
 
 def _repaired(logits: torch.Tensor, verdicts: torch.Tensor) -> torch.Tensor:
     # Unusable rows become zeros, so that whatever samples them next still finds a valid id.
-    unusable = verdicts[:, None] >= Verdict.EMPTY
+    unusable = verdicts[:, None] >= Verdict.EMPTY.value  # torch.compile cannot compare to an enum.
     return logits.masked_fill(logits.isnan(), -torch.inf).masked_fill(unusable, 0)

@@ -63,12 +63,12 @@ def _check_guard(rows: torch.Tensor) -> None:
 
     row_numbers = torch.arange(len(rows), dtype=torch.int32, device=rows.device)
     for shift in range(len(Verdict)):
-        masked = row_numbers % 5 != shift
-        for actual in (_as_from_model(rows), rows.to(torch.float32, copy=True)):
+        masked, keep_finite = row_numbers % 5 != shift, shift == 2
+        for actual in (_as_from_model(rows), _as_processed(rows)):
             verdicts = (row_numbers + shift) % len(Verdict)
             expected, expected_verdicts = actual.clone(), verdicts.clone()
-            gpu.recheck(actual, verdicts, masked)
-            reference.recheck(expected, expected_verdicts, masked)
+            gpu.recheck(actual, verdicts, masked, keep_finite)
+            reference.recheck(expected, expected_verdicts, masked, keep_finite)
             _require_same("rechecked verdicts", verdicts, expected_verdicts)
             _require_same("rechecked logits", actual, expected)
 
@@ -85,7 +85,7 @@ def _check_fused(rows: torch.Tensor) -> None:
         _require_tokens(tokens, repaired, params, expected_verdicts)
 
     # After vLLM's processors: float32, already judged, perhaps with a forced token.
-    processed = rows.to(torch.float32, copy=True)
+    processed = _as_processed(rows)
     given = torch.zeros_like(expected_verdicts)
     reference.recheck(processed, given, given == 0)
     filtered = _probe_params(rows, 2)
@@ -97,10 +97,10 @@ def _check_fused(rows: torch.Tensor) -> None:
 
 def _probe_rows(vocab_size: int) -> torch.Tensor:
     generator = torch.Generator().manual_seed(0)
-    rows = 3 * torch.randn(10, vocab_size, generator=generator, dtype=torch.float32, device="cpu")
+    rows = 3 * torch.randn(11, vocab_size, generator=generator, dtype=torch.float32, device="cpu")
     scattered = torch.randperm(vocab_size, generator=generator, device="cpu")
     max_nans = max_repairable_nans(vocab_size)
-    _, peaked, flat, tied, constant, masked, damaged, dead, overflowed, blank = rows
+    _, peaked, flat, tied, constant, masked, damaged, dead, overflowed, blank, huge = rows
     peaked.mul_(3)[-1] = peaked.max()
     flat.mul_(0.01).sub_(1)
     tied.div_(4).round_()
@@ -110,6 +110,7 @@ def _probe_rows(vocab_size: int) -> torch.Tensor:
     dead[-max_nans - 1 :] = torch.nan
     overflowed[scattered[:2]] = torch.inf
     blank.fill_(-torch.inf)
+    huge.round_().clamp_(max=3).mul_(256).add_(59_904)  # Within float16, and huge when cooled.
     return rows
 
 
@@ -142,6 +143,13 @@ def _as_from_model(rows: torch.Tensor) -> torch.Tensor:
     return padded[:, :vocab_size].copy_(rows)
 
 
+def _as_processed(rows: torch.Tensor) -> torch.Tensor:
+    """A float32 copy, whose last row a bias has moved far from 0."""
+    processed = rows.to(torch.float32, copy=True)
+    processed[-1] -= 1e9
+    return processed
+
+
 def _require_same(what: str, actual: torch.Tensor, expected: torch.Tensor) -> None:
     torch.testing.assert_close(
         actual, expected, rtol=0, atol=0, equal_nan=True, msg=lambda how: f"Wrong {what}. {how}"
@@ -165,9 +173,9 @@ def _wins_within_rounding(
 ) -> torch.Tensor:
     """Whether slightly wider filters keep a token, and nothing in narrower ones clearly beats it.
 
-    It is never so for a greedy or forced row, whose best score is not finite.
+    It is never so for a greedy row, whose best score is not finite.
     """
-    scaled = logits.float() / params.temperature[params.slots, None]
+    scaled = fused_reference.apply_temperature(logits, params)
     noise = fused_reference.gumbel_noise(
         params.seeds[params.slots], params.positions, logits.shape[-1]
     )

@@ -18,6 +18,7 @@ from vllm_safe_sampler.sampling.rows import RowParams
 __all__ = ["fused_sample", "guard", "recheck"]
 
 _FORMATS = {torch.bfloat16: row.BFLOAT16, torch.float16: row.FLOAT16, torch.float32: row.FLOAT32}
+_NO_RECHECK = (0, 0)
 _NO_SAMPLING = (0,) * 10
 _MIN_LOGITS_FOR_THREADS = 1 << 17
 
@@ -28,6 +29,7 @@ _run_here = _entry_point.ctypes
 # We borrow torch's OpenMP threads: a second pool would fight them for the cores while they spin.
 _openmp = ctypes.CDLL(torch._C.__file__)
 _openmp.GOMP_parallel.argtypes = (ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint)
+_pause_threads = _openmp.omp_pause_resource_all  # Missed at a fork, it would hang the child.
 _this_thread = threading.local()
 
 
@@ -35,7 +37,7 @@ def _stop_threads() -> None:
     """A forked child would wait forever for the threads that we used. They restart on demand."""
     if vars(_this_thread).pop("has_team", False):
         threads = torch.get_num_threads()
-        _openmp.omp_pause_resource_all(1)
+        _pause_threads(1)
         _openmp.omp_set_num_threads(threads)
 
 
@@ -44,13 +46,15 @@ os.register_at_fork(before=_stop_threads)
 
 def guard(logits: torch.Tensor) -> torch.Tensor:
     verdicts = torch.from_numpy(np.empty(logits.shape[0], np.int32))
-    _run(logits, verdicts, job.GUARD, 0, *_NO_SAMPLING)
+    _run(logits, verdicts, job.GUARD, *_NO_RECHECK, *_NO_SAMPLING)
     return verdicts
 
 
-def recheck(logits: torch.Tensor, verdicts: torch.Tensor, masked: torch.Tensor) -> None:
+def recheck(
+    logits: torch.Tensor, verdicts: torch.Tensor, masked: torch.Tensor, keep_finite: bool = False
+) -> None:
     dense_verdicts, masked = verdicts.contiguous(), masked.contiguous()
-    _run(logits, dense_verdicts, job.RECHECK, masked.data_ptr(), *_NO_SAMPLING)
+    _run(logits, dense_verdicts, job.RECHECK, masked.data_ptr(), keep_finite, *_NO_SAMPLING)
     if dense_verdicts is not verdicts:
         verdicts.copy_(dense_verdicts)
 
@@ -75,7 +79,7 @@ def fused_sample(
         logits,
         verdicts,
         mode,
-        0,
+        *_NO_RECHECK,
         tokens.data_ptr(),
         token_keys.data_ptr(),
         slots.data_ptr(),
@@ -116,5 +120,5 @@ def _run(logits: torch.Tensor, verdicts: torch.Tensor, mode: int, *more_fields: 
     else:
         _run_here(fields.buffer_info()[0])
 
-    if dense is not logits and mode in (job.GUARD, job.RECHECK) and verdicts.any():
+    if dense is not logits and (mode == job.RECHECK or (mode == job.GUARD and verdicts.any())):
         logits.copy_(dense)

@@ -39,8 +39,9 @@ def draw(
     top_p: np.float32,
     min_p: np.float32,
 ) -> int:
+    """The row must have been recentred if it is huge at this temperature."""
     best = first_maximum(row, top)
-    if not (temperature > 0 and np.isfinite(top / temperature)):
+    if not (temperature > 0 and np.isfinite(top)):
         return best
 
     kept = Cut(min_p_floor(top, temperature, min_p) if min_p > 0 else LOWEST, row.size - 1)

@@ -9,10 +9,12 @@ import numpy as np
 from numba import carray, cfunc, types
 
 from vllm_safe_sampler.contract import verdict as verdict_module
+from vllm_safe_sampler.sampling import reference
 from vllm_safe_sampler.sampling.cpu.draw import draw
 from vllm_safe_sampler.sampling.cpu.judge import HEALTHY, judge
 from vllm_safe_sampler.sampling.cpu.noise import open_stream
-from vllm_safe_sampler.sampling.cpu.row import Row, item_size, maxima_bytes, scan
+from vllm_safe_sampler.sampling.cpu.recentre import is_huge, recentre, recentred_copy
+from vllm_safe_sampler.sampling.cpu.row import INFINITY, Row, item_size, maxima_bytes, scan
 from vllm_safe_sampler.sampling.cpu.simd import (
     LANES,
     fetch_and_increment,
@@ -31,11 +33,12 @@ GUARDED = 3  # the rows have their verdicts already
 # Tensors go by address, which is far cheaper than a NumPy view. Address 0 stands for none.
 _FIELDS = """
     next_turn rows_per_turn num_rows vocab_size format row_stride
-    logits max_nans verdicts mode masked
+    logits max_nans verdicts mode masked keep_finite
     tokens token_keys slots slot_size positions temperature seeds top_k top_p min_p
 """
 _JOB = np.dtype([(name, np.int64) for name in _FIELDS.split()])
 NUM_FIELDS = len(_FIELDS.split())
+_ONE = np.float32(1)
 
 
 @inlined
@@ -62,6 +65,8 @@ def _process(job: Any, index: int, scratch: int) -> None:
         verdicts, from_model = pointer(job.verdicts, np.int32), job.mode != RECHECK
         verdict = HEALTHY if from_model else np.int64(verdicts[index])
         verdicts[index], top = judge(row, top, verdict, from_model, job.max_nans)
+    if job.mode == RECHECK and (top == INFINITY if job.keep_finite else is_huge(top, _ONE)):
+        recentre(row, top)
     if job.tokens:
         pointer(job.tokens, np.int64)[index] = _draw(job, index, row, top)
     if row.start != start:
@@ -82,15 +87,23 @@ def _draw(job: Any, index: int, row: Row, top: np.float32) -> int:
     wide = job.slot_size == 8
     slot = pointer(job.slots, np.int64)[index] if wide else pointer(job.slots, np.int32)[index]
     seed, position = pointer(job.seeds, np.int64)[slot], pointer(job.positions, np.int64)[index]
-    return draw(
+    temperature = pointer(job.temperature, np.float32)[slot]
+    copied = temperature > 0 and np.isfinite(top) and is_huge(top, temperature)
+    if copied:
+        row = recentred_copy(row, top)
+        top = scan(row)
+    token = draw(
         row,
         top,
-        pointer(job.temperature, np.float32)[slot],
+        temperature,
         open_stream(seed, position, job.token_keys),
         pointer(job.top_k, np.int32)[slot] if job.top_k else row.size,
-        pointer(job.top_p, np.float32)[slot] if job.top_p else np.float32(1),
+        pointer(job.top_p, np.float32)[slot] if job.top_p else _ONE,
         pointer(job.min_p, np.float32)[slot] if job.min_p else np.float32(0),
     )
+    if copied:
+        free(row.start)
+    return token
 
 
 def _entry_point(sources: str) -> Callable:
@@ -105,10 +118,11 @@ def _entry_point(sources: str) -> Callable:
 
 def compile_entry_point() -> Any:
     """Compiles once for each machine and version of the sources, and loads from disk after that."""
-    files = [*sorted(Path(__file__).parent.glob("*.py")), Path(verdict_module.__file__)]
+    files = sorted(Path(__file__).parent.glob("*.py"))
+    files += [Path(verdict_module.__file__), Path(reference.__file__)]
     run = _entry_point(hashlib.sha256(b"".join(map(Path.read_bytes, files))).hexdigest())
     signature = types.void(types.voidptr)
     try:
         return cfunc(signature, cache=True, error_model="numpy")(run)
-    except (RuntimeError, OSError):  # No cache directory can be written, or its disk is full.
+    except Exception:  # The cache cannot be written, or what it holds cannot be unpickled.
         return cfunc(signature, error_model="numpy")(run)

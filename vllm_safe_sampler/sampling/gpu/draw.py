@@ -15,8 +15,8 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from vllm_safe_sampler.sampling.gpu.judge import INF, load_logits
-from vllm_safe_sampler.sampling.gpu.noise import gumbel, token_hash
+from vllm_safe_sampler.sampling.gpu.judge import INF, is_huge, load_logits
+from vllm_safe_sampler.sampling.gpu.noise import MAX_NOISE, gumbel, token_hash
 from vllm_safe_sampler.sampling.gpu.summary import (
     BOUNDS,
     GROUP,
@@ -31,6 +31,7 @@ from vllm_safe_sampler.sampling.gpu.summary import (
     field,
     group_ids,
     load_field,
+    scale,
     weight,
 )
 
@@ -44,8 +45,8 @@ class Row(NamedTuple):
     vocab_size: tl.tensor
     summary_ptr: tl.tensor
     temperature: tl.tensor
-    top: tl.tensor  # The largest logit, finite after division by the temperature.
-    min_p_floor: tl.tensor  # After that division.
+    top: tl.tensor  # The largest logit, which is finite.
+    min_p_floor: tl.tensor  # After `scale`.
 
 
 @triton.jit
@@ -54,7 +55,8 @@ def draw(logits_ptr, id_stride, vocab_size, summary_ptr, temperature, top, GROUP
     top_p = tl.load(summary_ptr + TOP_P)
     min_p = tl.load(summary_ptr + MIN_P)
     stream = tl.load(summary_ptr + STREAM).to(tl.uint32, bitcast=True)
-    min_p_floor = tl.minimum(top / temperature + tl.log(min_p), top / temperature)
+    scaled_top = scale(top, top, temperature)
+    min_p_floor = tl.minimum(scaled_top + tl.log(min_p), scaled_top)
     row = Row(logits_ptr, id_stride, vocab_size, summary_ptr, temperature, top, min_p_floor)
 
     edge, edge_id = tl.cast(LOWEST, tl.float32), tl.cast(vocab_size, tl.int32)
@@ -89,6 +91,8 @@ def _gumbel_winner(row, stream, edge, edge_id, GROUPS: tl.constexpr):
     tops = _group_tops(row, groups, GROUPS)
     contending = _is_ahead(tops, groups * GROUP, edge, edge_id)
     bounds = load_field(row.summary_ptr, BOUNDS, groups, row.vocab_size, -INF, GROUPS)
+    if is_huge(row.top, row.temperature):  # The first launch could not know to recentre.
+        bounds = scale(tops, row.top, row.temperature) + MAX_NOISE
     margin = 1e-4 + 1e-6 * tl.abs(bounds)  # Well over the rounding of a bound and of a score.
     bounds = tl.where(contending & (bounds > -INF), bounds + margin, -INF)
 
@@ -96,7 +100,7 @@ def _gumbel_winner(row, stream, edge, edge_id, GROUPS: tl.constexpr):
     while tl.max(bounds) > -INF:
         lane_bounds, picks = tl.max(bounds, 0, return_indices=True)
         ids, logits = _read_groups(row, picks * LANES + lanes, lane_bounds > -INF)
-        scores = logits / row.temperature + gumbel(token_hash(stream, ids))
+        scores = scale(logits, row.top, row.temperature) + gumbel(token_hash(stream, ids))
         scores = tl.where(_is_ahead(logits, ids, edge, edge_id), scores, -INF)
         score = tl.max(scores)
         token = tl.min(tl.where(scores == score, ids, row.vocab_size))
@@ -199,7 +203,7 @@ def _read_groups(row, groups, wanted):
 
 @triton.jit
 def _after_min_p(row, logits):
-    return tl.where(logits / row.temperature >= row.min_p_floor, logits, -INF)
+    return tl.where(scale(logits, row.top, row.temperature) >= row.min_p_floor, logits, -INF)
 
 
 @triton.jit

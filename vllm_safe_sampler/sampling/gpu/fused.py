@@ -114,7 +114,7 @@ def _choose_kernel(
     token = tl.cast(0, tl.int32)
     if judging & (verdict == DEAD):
         zero_row(row_ptr, id_stride, vocab_size)
-    elif (temperature > 0) & (tl.abs(top / temperature) < INF):
+    elif (temperature > 0) & (tl.abs(top) < INF):
         token = draw(row_ptr, id_stride, vocab_size, summary_ptr, temperature, top, GROUPS)
     else:  # Greedy, or an infinite maximum, which no noise can move.
         ids = tl.argmax(tops, 0) * GROUP + tl.arange(0, GROUP)

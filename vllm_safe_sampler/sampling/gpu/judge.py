@@ -11,12 +11,14 @@ import triton
 import triton.language as tl
 
 from vllm_safe_sampler.contract.verdict import Verdict, max_repairable_nans
+from vllm_safe_sampler.sampling import reference
 
 HEALTHY = tl.constexpr(Verdict.HEALTHY.value)
 DAMAGED = tl.constexpr(Verdict.DAMAGED.value)
 EMPTY = tl.constexpr(Verdict.EMPTY.value)
 DEAD = tl.constexpr(Verdict.DEAD.value)
 INF = tl.constexpr(float("inf"))
+MAX_SCALED_LOGIT = tl.constexpr(reference.MAX_SCALED_LOGIT)
 
 WARPS = 16  # The most that fit in a program on every vendor's GPUs.
 BLOCK = tl.constexpr(4096)  # 16 bytes a thread, for 16-bit logits.
@@ -38,7 +40,9 @@ def guard(logits: torch.Tensor) -> torch.Tensor:
     return verdicts
 
 
-def recheck(logits: torch.Tensor, verdicts: torch.Tensor, masked: torch.Tensor) -> None:
+def recheck(
+    logits: torch.Tensor, verdicts: torch.Tensor, masked: torch.Tensor, keep_finite: bool = False
+) -> None:
     """Judge the `masked` rows again after masks and processors, updating both in place."""
     num_rows, vocab_size = logits.shape
     with torch.cuda.device_of(logits):
@@ -51,6 +55,7 @@ def recheck(logits: torch.Tensor, verdicts: torch.Tensor, masked: torch.Tensor) 
             verdicts.stride(0),
             masked,
             masked.stride(0),
+            keep_finite,
             num_warps=WARPS,
         )
 
@@ -80,6 +85,7 @@ def _recheck_kernel(
     verdicts_stride,
     masked_ptr,
     masked_stride,
+    keep_finite,
 ):
     row = tl.program_id(0).to(tl.int64)
     if tl.load(masked_ptr + row * masked_stride):
@@ -91,6 +97,8 @@ def _recheck_kernel(
             verdict = tl.where((verdict == HEALTHY) | (verdict == EMPTY), EMPTY, DEAD)
         if verdict >= EMPTY:
             zero_row(row_ptr, id_stride, vocab_size)
+        elif tl.where(keep_finite, top == INF, is_huge(top, 1.0)):
+            _recentre_row(row_ptr, id_stride, vocab_size, top)
         tl.debug_barrier()  # Every warp has read the old verdict.
         tl.store(verdicts_ptr + row * verdicts_stride, verdict)
 
@@ -148,6 +156,21 @@ def zero_row(row_ptr, id_stride, vocab_size):
     for start in range(0, vocab_size, BLOCK):
         ids = start + tl.arange(0, BLOCK)
         tl.store(row_ptr + ids.to(tl.int64) * id_stride, 0.0, ids < vocab_size)
+
+
+@triton.jit
+def _recentre_row(row_ptr, id_stride, vocab_size, top):
+    tl.debug_barrier()  # Every warp has read the row and banned its NaNs.
+    for start in range(0, vocab_size, BLOCK):
+        ids = start + tl.arange(0, BLOCK)
+        logits = load_logits(row_ptr, id_stride, ids, ids < vocab_size)
+        recentred = tl.where(logits == top, 0.0, logits - top)
+        tl.store(row_ptr + ids.to(tl.int64) * id_stride, recentred, ids < vocab_size)
+
+
+@triton.jit
+def is_huge(top, temperature):
+    return tl.abs(top) > temperature * MAX_SCALED_LOGIT
 
 
 @triton.jit

@@ -6,6 +6,7 @@ import triton
 import triton.language as tl
 
 LN_2 = tl.constexpr(0.6931471805599453)
+MAX_NOISE = tl.constexpr(33 * LN_2.value)  # That of hash 0.
 
 
 @triton.jit

@@ -9,7 +9,7 @@ which few groups are worth reading again.
 import triton
 import triton.language as tl
 
-from vllm_safe_sampler.sampling.gpu.judge import ban_nans
+from vllm_safe_sampler.sampling.gpu.judge import ban_nans, is_huge
 from vllm_safe_sampler.sampling.gpu.noise import gumbel_bound, noise_stream, token_hash
 
 GROUP = tl.constexpr(64)  # Tokens in a group.
@@ -118,4 +118,11 @@ def group_ids(groups):
 @triton.jit
 def weight(logits, top, temperature):
     """Probability relative to that of `top`."""
-    return tl.exp(logits / temperature - tl.maximum(top / temperature, LOWEST))  # Never inf - inf.
+    top = tl.maximum(top, LOWEST)  # Never inf - inf.
+    return tl.exp(scale(logits, top, temperature) - scale(top, top, temperature))
+
+
+@triton.jit
+def scale(logits, top, temperature):
+    """Divide by the temperature, after recentring if their maximum `top` is huge."""
+    return (logits - tl.where(is_huge(top, temperature), top, 0.0)) / temperature
