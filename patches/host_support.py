@@ -11,7 +11,7 @@ from collections.abc import AsyncIterator
 import torch
 
 from vllm_safe_sampler.contract.verdict import Verdict
-from vllm_safe_sampler.sampling.reference import guard
+from vllm_safe_sampler.sampling.reference import guard, is_huge, recentred, recheck
 
 
 def judge(logits: torch.Tensor) -> list[Verdict]:
@@ -22,16 +22,27 @@ def judge(logits: torch.Tensor) -> list[Verdict]:
 
 
 def judge_processed(logits: torch.Tensor, verdicts: list[Verdict]) -> list[Verdict]:
-    """Judge again before the softmax. What has gone wrong since is the parameters' doing."""
-    return [
-        max(verdicts[row], min(found, Verdict.EMPTY)) for row, found in enumerate(judge(logits))
-    ]
+    """`recheck` of every row before the softmax, likewise at the price of one read."""
+    if not any(verdicts) and _is_ordinary(logits.amax(dim=-1)):
+        return verdicts
+    found = torch.tensor(verdicts, dtype=torch.int32, device=logits.device)
+    recheck(logits, found, torch.ones_like(found, dtype=torch.bool))
+    return [Verdict(verdict) for verdict in found.tolist()]
 
 
 def divide_by_temperature(logits: torch.Tensor, temperature: float | torch.Tensor) -> torch.Tensor:
-    """Divide in place. A row that would overflow is shifted first, which its softmax ignores."""
+    """Divide in place. A row that would be huge or overflow is recentred first."""
     peak = logits.amax(dim=-1, keepdim=True)
-    return logits.sub_(peak.masked_fill((peak / temperature).isfinite(), 0)).div_(temperature)
+    scaled_peak = peak / temperature
+    if _is_ordinary(scaled_peak) and torch.as_tensor(temperature).isfinite().all():
+        return logits.div_(temperature)
+    scaled = torch.where(is_huge(scaled_peak), recentred(logits, peak), logits) / temperature
+    # NaN here is the temperature's doing, and must not be blamed on the model.
+    return logits.copy_(scaled.masked_fill(scaled.isnan(), -torch.inf))
+
+
+def _is_ordinary(peaks: torch.Tensor) -> bool:
+    return not (peaks.isnan() | is_huge(peaks)).any()
 
 
 class SamplingError(RuntimeError):

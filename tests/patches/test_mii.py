@@ -159,11 +159,11 @@ def test_healthy_draws_are_unchanged(stock, patched, params):
 
 
 @pytest.mark.parametrize("params", [{}, {"do_sample": False}, {"ignore_eos": True}])
-def test_dead_and_damaged_requests(patched, params):
+def test_damage_ends_a_request_too_since_no_reply_could_tell_of_a_repair(patched, params):
     assert generate(patched, ["w98", "w100", "w58"], **params) == [
         (["w99", "w100"], 2, "invalid_logits"),
         ([], 0, "invalid_logits"),
-        (words(59, 65), 6, "length"),
+        (["w59", "w60"], 2, "invalid_logits"),
     ]
 
 
