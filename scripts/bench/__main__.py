@@ -70,10 +70,10 @@ def main() -> None:
         torch.manual_seed(0)
         texts = []
         for table in import_module(f"bench.{name}").run(options):
-            texts.append(markdown(table))
+            texts.append(markdown(table.for_the_docs()))
             points += table.points
-            print(texts[-1], end="\n\n", flush=True)
-        if options.markdown:
+            print(markdown(table), end="\n\n", flush=True)
+        if options.markdown and texts:
             write_section(options.markdown, name, "\n\n".join(texts))
     if options.plot:
         plot(points, describe_machine(options.device), options.plot)

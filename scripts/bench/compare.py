@@ -30,8 +30,13 @@ def compare(
         speedups = [times(best[rival] / ours) for rival in rivals]
         table.rows.append([label, duration(ours), times(ours / read), *speedups])
         table.points += [Point(name, who, seconds / read) for who, seconds in best.items()]
-    lowest = [min(best[rival] / best[OURS] for best in results.values()) for rival in rivals]
-    table.rows.append(["Lowest speed-up", "", "", *map(times, lowest)])
+    worst = {
+        rival: min((best[rival] / best[OURS], label) for label, best in results.items())
+        for rival in rivals
+    }
+    table.rows.append(["Lowest speed-up", "", "", *(times(ratio) for ratio, _ in worst.values())])
+    first, *_, last = 2 * [*results]
+    table.key_rows = {first, last, *(label for _, label in worst.values()), table.rows[-1][0]}
     return table
 
 

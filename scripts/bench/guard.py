@@ -22,6 +22,7 @@ def run(options: Namespace) -> Iterator[Table]:
         table.rows.append([f"{rows} x {vocab:,}", *cells])
         if rows >= 8:
             worst = max(worst, *(guard / read for guard, read in results))
+    table.key_rows = {row[0] for row in [*table.rows[::4], table.rows[-1]]}
     if worst:
         table.note = f"From batch 8 up, the guard costs at most {times(worst)} a bare read."
     yield table

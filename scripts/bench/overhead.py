@@ -2,10 +2,11 @@
 
 from argparse import Namespace
 from collections.abc import Callable, Iterator
+from functools import partial
 from types import SimpleNamespace
 from typing import Any
 from unittest import mock
-from weakref import WeakSet
+from weakref import WeakKeyDictionary, WeakSet
 
 import numpy as np
 
@@ -27,26 +28,46 @@ def run(options: Namespace) -> Iterator[Table]:
 
 def measure() -> dict[str, float]:
     """Each override runs over a stock method that does nothing, whose own time is taken off."""
+    from vllm.v1.core.sched.scheduler import Scheduler
     from vllm.v1.engine import EngineCoreOutput
+    from vllm.v1.engine.output_processor import OutputProcessor
     from vllm.v1.worker.gpu.async_utils import AsyncOutput
-    from vllm_safe_sampler.frontend.replies import editing_send
+    from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 
     from vllm_safe_sampler.engine.scheduler import SafeScheduler
-    from vllm_safe_sampler.frontend.outputs import Reply, SafeOutputProcessor
+    from vllm_safe_sampler.frontend.middleware import editing_send
+    from vllm_safe_sampler.frontend.outputs import SafeOutputProcessor
+    from vllm_safe_sampler.frontend.reply import Reply
     from vllm_safe_sampler.worker.output import ReportingOutput
+    from vllm_safe_sampler.worker.prompt_logprobs import SafePromptLogprobsWorker
     from vllm_safe_sampler.worker.runner import SafeModelRunner
     from vllm_safe_sampler.worker.sampler import SafeSampler
 
-    step, verdicts = SimpleNamespace(num_nans_in_logits=None), np.zeros(REQUESTS, np.int32)
+    step = SimpleNamespace(num_nans_in_logits=None, scheduled_new_reqs=[])
     outputs = [EngineCoreOutput(str(i), [i]) for i in range(REQUESTS)]
-    pending = object.__new__(AsyncOutput)
-    worker = {
-        "worker": SimpleNamespace(_weight_update_active=False, awaits_weights=False),
+    prompt_logprobs = object.__new__(SafePromptLogprobsWorker)
+    prompt_logprobs.set_up(guard=None)
+    runner = {
+        "_worker": SimpleNamespace(_weight_update_active=False),
+        "awaits_weights": False,
+        "refusals": {},
         "sampler": object.__new__(SafeSampler),
-        "prompt_logprobs_worker": SimpleNamespace(pending=[]),
+        "prompt_logprobs_worker": prompt_logprobs,
     }
-    scheduler = {"undrafted": WeakSet(), "evicted_embeddings": set()}
-    on_host = {"num_nans": verdicts, "prompt_verdicts": []}
+    scheduler = {
+        "_undrafted_until": WeakKeyDictionary(),
+        "_just_retried": WeakSet(),
+        "_evicted_embeddings": set(),
+    }
+    on_host = {
+        "num_nans": np.zeros(REQUESTS, np.int32),
+        "copy_event": SimpleNamespace(synchronize=lambda: None),
+        "_prompt_verdicts": [],
+        "_refusals": {},
+    }
+    on_runner = partial(_added, SafeModelRunner, GPUModelRunner, runner)
+    on_scheduler = partial(_added, SafeScheduler, Scheduler, scheduler)
+    on_processor = partial(_added, SafeOutputProcessor, OutputProcessor, {"canary_ids": set()})
 
     def stream(send: Any) -> Callable[[int], Any]:
         return lambda _: [send({}) for _ in range(REQUESTS)]
@@ -58,21 +79,23 @@ def measure() -> dict[str, float]:
     next(ours({"type": "http.response.start", "status": 200, "headers": []}).__await__(), None)
     streaming = race({"ours": stream(ours), "stock": stream(plain_send)}, "cpu")
     return {
-        "Worker": _added(SafeModelRunner, "sample_tokens", worker, pending, None)
-        + _added(ReportingOutput, "get_output", on_host, step),
-        "Scheduler": _added(SafeScheduler, "schedule", scheduler, None)
-        + _added(SafeScheduler, "update_from_output", {}, None, None, step),
-        "Output processor": _added(SafeOutputProcessor, "process_outputs", {}, None, outputs),
+        "Worker": on_runner("add_requests", None, step)
+        + on_runner("sample_tokens", object.__new__(AsyncOutput), None)
+        + _added(ReportingOutput, AsyncOutput, on_host, "get_output", step),
+        "Scheduler": on_scheduler("schedule", step)
+        + on_scheduler("update_from_output", None, None, step),
+        "Output processor": on_processor("process_outputs", None, outputs),
         "HTTP, if every request streams": streaming["ours"] - streaming["stock"],
     }
 
 
-def _added(ours: type, method: str, state: dict[str, Any], result: Any, *args: Any) -> float:
+def _added(
+    ours: type, stock: type, state: dict[str, Any], method: str, result: Any, *args: Any
+) -> float:
     def caller(cls: type) -> Callable[[int], Any]:
         instance = object.__new__(cls)
         return lambda _: (vars(instance).update(state), getattr(instance, method)(*args))
 
-    stock = ours.__base__
     with mock.patch.object(stock, method, lambda *_: result):
         best = race({"ours": caller(ours), "stock": caller(stock)}, "cpu")
     return best["ours"] - best["stock"]

@@ -1,7 +1,7 @@
 """Tables for the terminal and the docs, and the plot."""
 
 import sys
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -21,6 +21,11 @@ class Table:
     rows: list[list[str]] = field(default_factory=list)
     note: str = ""
     points: list[Point] = field(default_factory=list)
+    key_rows: set[str] = field(default_factory=set)  # The labels that the docs show, if not all.
+
+    def for_the_docs(self) -> "Table":
+        rows = [row for row in self.rows if row[0] in self.key_rows]
+        return replace(self, rows=rows or self.rows)
 
 
 def duration(seconds: float) -> str:

@@ -1,4 +1,4 @@
-"""`SafeSampler` inside a running engine, beside stock vLLM's `Sampler` on the same step."""
+"""`SafeSampler` inside a running engine. On a GPU, beside stock's `Sampler` on the same step."""
 
 import copy
 import os
@@ -17,7 +17,9 @@ _COLUMNS = ["Fused step", "`SafeSampler.sample`", "`SafeSampler.__call__`", "Sto
 def run(options: Namespace) -> Iterator[Table]:
     results = in_confined_process(measure, options.device)
     rows = [[case, *map(duration, best)] for case, best in results.items()]
-    yield Table("The sampler on one step of SmolLM2-135M", ["Requests", *_COLUMNS], rows)
+    yield Table(
+        "The sampler on one step of SmolLM2-135M", ["Requests", *_COLUMNS][: len(rows[0])], rows
+    )
 
 
 def measure() -> dict[str, list[float]]:
@@ -60,6 +62,7 @@ def _race(call: Any, sampler: Any, logits: Any, batch: Any) -> list[float]:
         "fused": lambda _: kernels.fused_sample(*fused_args),
         "sample": lambda _: (sampler.sample(*sample_args, **sample_options), sampler.end_step()),
         "ours": lambda _: call(sampler, logits, batch),
-        "stock": lambda _: stock(logits, batch),
     }
+    if logits.is_cuda:  # Elsewhere this would time Triton's interpreter.
+        calls["stock"] = lambda _: stock(logits, batch)
     return list(race(calls, logits.device.type).values())

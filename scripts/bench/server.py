@@ -1,4 +1,4 @@
-"""Time per step through the server, beside policy off."""
+"""Time per step through the server, beside policy off. Only on a GPU."""
 
 import time
 from argparse import Namespace
@@ -13,6 +13,8 @@ _TOKENS = 8
 
 
 def run(options: Namespace) -> Iterator[Table]:
+    if options.device == "cpu":  # Stock's time would be that of Triton's interpreter.
+        return
     ours, stock = (
         in_confined_process(measure, options.device, policy) for policy in ("repair", "off")
     )

@@ -1,16 +1,18 @@
 """A token that +inf or a huge bias forces wins, with finite logprobs, on every sampling path."""
 
+import functools
 import math
 import sys
 from unittest import mock
 
 import pytest
-import triton.language as tl
 
+import vllm_safe_sampler
 from tests.support.offline import engine, fault, generate
+from tests.support.releases import needs_processors
 from vllm_safe_sampler.sampling import kernels, plain_torch
 
-pytestmark = pytest.mark.engine
+pytestmark = [pytest.mark.engine, needs_processors]
 
 FILTERS = [{}, {"top_k": 5}, {"top_p": 0.9}, {"top_k": 5, "top_p": 0.9, "min_p": 0.1}]
 
@@ -24,17 +26,8 @@ def llm(tiny_llama):
         "num_speculative_tokens": 2,
         "draft_sample_method": "probabilistic",
     }
-    # Resampling after a rejection calls libdevice, which Triton's interpreter lacks.
-    log1p = mock.patch("triton.language.extra.libdevice.log1p", lambda x: tl.log(1 + x))
-    with (
-        log1p,
-        engine(
-            tiny_llama.path,
-            speculative_config=drafts,
-            logprobs_mode="processed_logprobs",
-            logits_processors=["planted_faults:SetLogits"],
-        ) as llm,
-    ):
+    options = {"logprobs_mode": "processed_logprobs", "logits_processors": ["set_logits:SetLogits"]}
+    with engine(tiny_llama.path, speculative_config=drafts, **options) as llm:
         yield llm
 
 
@@ -82,8 +75,9 @@ def test_a_sampler_that_starts_with_a_softmax_finds_the_forced_token(llm):
         return logits.softmax(dim=-1).nan_to_num().argmax(dim=-1)
 
     (sampler,) = llm.collective_rpc(lambda worker: worker.model_runner.sampler)
+    unfused = functools.partial(vllm_safe_sampler.SafeSampler.sample, sampler)
     with (
-        mock.patch.multiple(sampler, use_flashinfer=True, fuses=False),
+        mock.patch.multiple(sampler, use_flashinfer=True, sample=unfused),
         mock.patch(
             "vllm.v1.worker.gpu.sample.sampler.flashinfer_sample", wraps=from_softmax
         ) as used,

@@ -32,9 +32,14 @@ class WhyNoRepair(StrEnum):
 
 def wider_dtype(dtype: "torch.dtype | str", has_bfloat16: bool) -> str | None:
     """What to try where this dtype overflows. Of those that models run in, only float16 does."""
-    if str(dtype).removeprefix("torch.") != "float16":
+    if str(dtype) not in ("float16", "torch.float16"):
         return None
     return "bfloat16" if has_bfloat16 else "float32"
+
+
+def model_fault(where: str, what: str = "NaN or infinite logits") -> str:
+    """How each `invalid_logits` message begins."""
+    return f"{INVALID_LOGITS}: the model produced {what} at {where}"
 
 
 def invalid_logits(
@@ -44,19 +49,22 @@ def invalid_logits(
     why_no_repair: WhyNoRepair | None,
     wider_dtype: str | None,
 ) -> str:
-    what = "NaN or infinite logits"
-    if verdict == Verdict.DAMAGED:
-        what = f"a few NaN logits, {why_no_repair}," if why_no_repair else "a few NaN logits"
+    if verdict != Verdict.DAMAGED:
+        opening = model_fault(where)
+    else:
+        why = f", {why_no_repair}," if why_no_repair else ""
+        opening = model_fault(where, f"a few NaN logits{why}")
     hint = f" float16 overflows easily: try --dtype {wider_dtype}." if wider_dtype else ""
     return (
-        f"{INVALID_LOGITS}: the model produced {what} at {where}, {why_no_retry}.{hint} "
+        f"{opening}, {why_no_retry}.{hint} "
         "To find the cause, run `python -m vllm_safe_sampler.doctor MODEL` with this prompt."
     )
 
 
 def no_allowed_token(where: str, constraints: list[str]) -> str:
+    culprits = " and ".join(constraints) or "the sampling parameters"
     return (
-        f"{NO_ALLOWED_TOKEN}: at {where}, every token is banned by {' and '.join(constraints)}. "
+        f"{NO_ALLOWED_TOKEN}: at {where}, every token is banned by {culprits}. "
         "Relax the request's constraints."
     )
 
@@ -88,4 +96,4 @@ def constraints_at(
         "the server's masked_token_ids": model_config.masked_token_ids,
         "the server's logits processors": model_config.logits_processors,
     }
-    return [name for name, value in active.items() if value] or ["the sampling parameters"]
+    return [name for name, value in active.items() if value]
