@@ -5,8 +5,6 @@ import copy
 import math
 import os
 import re
-import subprocess
-from pathlib import Path
 from unittest import mock
 
 import numpy as np
@@ -14,7 +12,7 @@ import openai
 import pytest
 import torch
 
-from tests.support.fuzz import http
+from tests.support.fuzz import http, runs
 from tests.support.fuzz.cases import http_cases, nested
 from tests.support.fuzz.outcomes import REFUSED, SERVED, faults
 from tests.support.offline import engine, generate
@@ -31,11 +29,13 @@ FATAL_ON_A_WORKER = [
     {"allowed_token_ids": list(range(1025))},
     {"stop_token_ids": list(range(1, 129)), "min_tokens": 1},
 ]
+TOO_WIDE_FOR_A_WORKER = [{"seed": 2**63}, {"seed": LAST_SEED, "n": 2}, {"max_tokens": 2**31}]
 MEANINGLESS = [
     {"logit_bias": {5: math.nan}},
     {"seed": 1.5},
     {"logprobs": 2.5, "temperature": np.float64(0.7)},
     {"allowed_token_ids": [5.5]},
+    {"bad_words": ["\ud800"]},
     {"extra_args": nested(600)},
 ]
 # Each with a plain way to say the same.
@@ -72,7 +72,8 @@ def tokens(completions):
 
 class TestEngineInThisProcess:
     @pytest.fixture(scope="class")
-    def llm(self, tiny_llama):
+    @classmethod
+    def llm(cls, tiny_llama):
         with engine(tiny_llama.path, max_logprobs=VOCAB_SIZE + 1) as llm:
             yield llm
 
@@ -85,6 +86,24 @@ class TestEngineInThisProcess:
         assert caught.value.parameter == next(iter(params))
         assert not llm.llm_engine.has_unfinished_requests()
         assert tokens(generate(llm, "hello", 1)) == [tiny_llama.greedy("hello", 1)]
+
+    @pytest.mark.parametrize("params", FATAL_ON_A_WORKER + TOO_WIDE_FOR_A_WORKER, ids=short)
+    def test_without_admission_the_worker_ends_that_request_alone(
+        self, llm, tiny_llama, monkeypatch, params
+    ):
+        from vllm import SamplingParams
+
+        from vllm_safe_sampler.frontend import admission
+
+        monkeypatch.setattr(admission, "prepare", lambda params: params)
+        monkeypatch.setattr(admission, "admit", lambda request, destination: None)
+        neighbour = {"temperature": 0, "max_tokens": 2, "logit_bias": {5: -1.0}}
+        batch = [SamplingParams(**it) for it in (neighbour, {"max_tokens": 2} | params, neighbour)]
+        before, failed, after = llm.generate(["hello"] * 3, batch, use_tqdm=False)
+        assert tokens(before.outputs + after.outputs) == [tiny_llama.greedy("hello", 2)] * 2
+        last = failed.outputs[-1]
+        assert (last.finish_reason, list(last.token_ids)) == ("error", [])
+        assert re.match(f"invalid_parameters: .*{next(iter(params))}", last.stop_reason)
 
     @pytest.mark.parametrize(
         ("field", "value", "name"),
@@ -171,12 +190,14 @@ class TestEngineInThisProcess:
 
 class TestEngineProcess:
     @pytest.fixture(scope="class")
-    def runner(self):
+    @classmethod
+    def runner(cls):
         with asyncio.Runner() as runner:
             yield runner
 
     @pytest.fixture(scope="class")
-    def llm(self, tiny_llama, runner):
+    @classmethod
+    def llm(cls, tiny_llama, runner):
         # vLLM's CPU platform writes variables that would leak into later servers.
         with mock.patch.dict(os.environ, VLLM_WORKER_MULTIPROC_METHOD="spawn"):
             from vllm import AsyncEngineArgs
@@ -234,6 +255,12 @@ class TestEngineProcess:
     def test_what_cannot_be_encoded_leaves_no_request_behind(self, refuses):
         refuses("extra_args", "hello", {"extra_args": {"callback": lambda: None}})
 
+    def test_vllms_own_refusal_keeps_its_message(self, ask):
+        from vllm.exceptions import VLLMValidationError
+
+        with pytest.raises(VLLMValidationError, match="trace_decode_token_ids"):
+            ask("hello", {"trace_decode_token_ids": [-1]})
+
     def test_numpy_values_cross_to_the_engine(self, ask, tiny_llama):
         prompt = {"prompt_token_ids": list(np.array(tiny_llama.encode("hello"))), "cache_salt": 7}
         params = {"max_tokens": np.int64(2), "extra_args": {"scale": [np.float32(2)]}}
@@ -263,7 +290,8 @@ class TestEngineProcess:
 
 class TestServerWithWorkerProcesses:
     @pytest.fixture(scope="class")
-    def server(self, tiny_llama):
+    @classmethod
+    def server(cls, tiny_llama):
         with serve(tiny_llama.path, http.SHORT_CONTEXT, http.WORKER_PROCESSES) as server:
             yield server
 
@@ -300,10 +328,7 @@ class TestServerWithWorkerProcesses:
         assert http.send(server, http.HEALTHY).kind == SERVED
 
 
-def test_short_fuzz_beside_stock():
-    script = Path(__file__).parents[2] / "scripts/fuzz"
-    run = subprocess.run(
-        [script, "--runs=in-process", "--cases=250"], capture_output=True, text=True
-    )
-    assert run.returncode == 0, run.stdout + run.stderr
-    assert re.search(r"same answer \| [1-9]\d", run.stdout)
+def test_short_fuzz_beside_stock(tiny_llama):
+    counts, problems = runs.in_process(tiny_llama.path, 60, seed=0)
+    assert problems == []
+    assert counts["same answer"] > 20

@@ -16,6 +16,8 @@ CLIENTS = 12
 SHORT_CONTEXT = "--max-model-len=16"  # A case that loses its max_tokens soon ends.
 WORKER_PROCESSES = "--distributed-executor-backend=mp"
 HEALTHY = Case("/v1/completions", {"prompt": PROMPT, "max_tokens": 1}, {})
+# The server drops a connection after a 500, which would fail the next case on it.
+_HEADERS = {"content-type": "application/json", "connection": "close"}
 _ANSWER_KEYS = ("text", "content", "delta", "token_ids", "finish_reason", "stop_reason")
 
 
@@ -29,7 +31,7 @@ def send(server, case):
         reply = server.http.post(
             case.route,
             content=json.dumps(_body(case)),
-            headers={"content-type": "application/json"},
+            headers=_HEADERS,
         )
     except httpx.TransportError as error:
         return Outcome(FAILED if server.is_alive() else DEAD, repr(error))
@@ -89,7 +91,9 @@ def _body(case):
 
 def _error(status, text):
     # 501 is how vLLM says that a feature is not implemented.
-    blames_request = status in (*range(400, 500), 501) or "BadRequestError" in text
+    blames_request = status in (*range(400, 500), 501) or re.search(
+        "BadRequestError|invalid_request_error", text
+    )
     return Outcome(REFUSED if blames_request else FAILED, text)
 
 

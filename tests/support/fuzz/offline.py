@@ -5,6 +5,8 @@ import enum
 import multiprocessing
 import typing
 
+import torch
+
 from tests.support.fuzz.cases import PROMPT_IDS, sampling_fields
 from tests.support.fuzz.outcomes import DEAD, FAILED, REFUSED, SERVED, Outcome
 
@@ -55,6 +57,7 @@ def run_batch(llm, cases):
 
 def _run_in_fork(llm, cases):
     def run():
+        torch.set_num_threads(1)  # OpenMP's threads do not survive a fork.
         try:
             sender.send(run_batch(llm, cases))
         except Exception:

@@ -1,6 +1,5 @@
 """The runs of `scripts/fuzz`. Each returns counts, and a line for each case that went wrong."""
 
-import contextlib
 import os
 from collections import Counter
 from unittest import mock
@@ -18,14 +17,12 @@ def in_process(model, count, seed):
     cases = offline_cases(count, seed)
     with engine(model, **offline.SHORT_CONTEXT) as llm:
         ours = offline.run_all(llm, cases)
-    counts, differences = beside_offline_stock(model, cases, ours)
-    return _counts(ours) + counts, faults(cases, ours) + differences
-
-
-def beside_offline_stock(model, cases, ours):
     with engine(model, "off", **offline.SHORT_CONTEXT) as llm:
         stock = offline.run_on_copies(llm, cases)
-        return compare(cases, ours, stock, lambda it: offline.run_on_copies(llm, [it] * REPEATS))
+        counts, differences = compare(
+            cases, ours, stock, lambda it: offline.run_on_copies(llm, [it] * REPEATS)
+        )
+    return _counts(ours) + counts, faults(cases, ours) + differences
 
 
 def with_processes(model, count, seed):
@@ -35,9 +32,10 @@ def with_processes(model, count, seed):
     options = {"distributed_executor_backend": "mp", "kv_cache_memory_bytes": 4 << 20}
     with mock.patch.dict(os.environ, VLLM_WORKER_MULTIPROC_METHOD="spawn"):
         llm = LLM(model, **options, **offline.SHORT_CONTEXT)
-    with contextlib.ExitStack() as stack:
-        stack.callback(llm.llm_engine.engine_core.shutdown)
+    try:
         ours = offline.run_all(llm, cases)
+    finally:
+        llm.llm_engine.engine_core.shutdown()
     return _counts(ours), faults(cases, ours)
 
 

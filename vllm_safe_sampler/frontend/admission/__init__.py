@@ -11,6 +11,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from vllm.exceptions import VLLMValidationError
 from vllm.sampling_params import SamplingParams
 from vllm.v1.engine import EngineCoreRequest
 
@@ -42,6 +43,7 @@ def prepare(params: SamplingParams | PoolingParams) -> SamplingParams | PoolingP
     params = conversion.converted(params, SamplingParams)
     limits.check_n(params.n)
     size.check(params, copies=params.n)
+    limits.check_bad_words(params.bad_words or [])
     return params
 
 
@@ -87,7 +89,11 @@ async def add_request_async(
     **kwargs: Any,
 ) -> RequestOutputCollector:
     with _arriving(engine, prompt):
-        return await stock(engine, request_id, prompt, *args, **kwargs)
+        try:
+            return await stock(engine, request_id, prompt, *args, **kwargs)
+        except ValueError as error:
+            # Some of vLLM's checks raise this, and `generate` makes it a 500 with no message.
+            raise VLLMValidationError(str(error)) from error
 
 
 def process_inputs(

@@ -33,7 +33,7 @@ class _Field(NamedTuple):
     name: str
     default: object
     validate: Callable[[object], Any]
-    struct: type[msgspec.Struct] | None
+    struct: type | None
 
 
 def converted(struct: StructT, declared: type[msgspec.Struct]) -> StructT:

@@ -45,6 +45,14 @@ def check_n(n: int) -> None:
         raise refusal("n", f"must be from 1 to {envs.VLLM_MAX_N_SEQUENCES}")
 
 
+def check_bad_words(words: list[str]) -> None:
+    """The tokenizer meets a lone surrogate with a TypeError that names nothing."""
+    try:
+        "".join(words).encode()
+    except UnicodeEncodeError:
+        raise refusal("bad_words", "must be valid Unicode") from None
+
+
 def check_counts(params: SamplingParams) -> None:
     """A worker raises on more than its tables hold."""
     tables = _logit_bias_tables()
