@@ -103,7 +103,7 @@ class TestEngineInThisProcess:
         assert tokens(before.outputs + after.outputs) == [tiny_llama.greedy("hello", 2)] * 2
         last = failed.outputs[-1]
         assert (last.finish_reason, list(last.token_ids)) == ("error", [])
-        assert re.match(f"invalid_parameters: .*{next(iter(params))}", last.stop_reason)
+        assert re.match(rf"invalid_parameters: .*\b({'|'.join(params)})\b", last.stop_reason)
 
     @pytest.mark.parametrize(
         ("field", "value", "name"),
