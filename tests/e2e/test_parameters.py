@@ -30,6 +30,15 @@ FATAL_ON_A_WORKER = [
     {"stop_token_ids": list(range(1, 129)), "min_tokens": 1},
 ]
 TOO_WIDE_FOR_A_WORKER = [{"seed": 2**63}, {"seed": LAST_SEED, "n": 2}, {"max_tokens": 2**31}]
+# Stock takes these on, and trips over them or spoils a row later in the step.
+FATAL_LATER = [
+    {"logprobs": 2.5, "temperature": np.float64(0.7)},
+    {"logprobs": VOCAB_SIZE + 1},
+    {"prompt_logprobs": VOCAB_SIZE + 1},
+    {"logit_bias": {5: math.nan}},
+    {"allowed_token_ids": [5.5]},
+    {"_bad_words_token_ids": [[VOCAB_SIZE + 5]]},
+]
 MEANINGLESS = [
     {"logit_bias": {5: math.nan}},
     {"seed": 1.5},
@@ -87,7 +96,9 @@ class TestEngineInThisProcess:
         assert not llm.llm_engine.has_unfinished_requests()
         assert tokens(generate(llm, "hello", 1)) == [tiny_llama.greedy("hello", 1)]
 
-    @pytest.mark.parametrize("params", FATAL_ON_A_WORKER + TOO_WIDE_FOR_A_WORKER, ids=short)
+    @pytest.mark.parametrize(
+        "params", FATAL_ON_A_WORKER + TOO_WIDE_FOR_A_WORKER + FATAL_LATER, ids=short
+    )
     def test_without_admission_the_worker_ends_that_request_alone(
         self, llm, tiny_llama, monkeypatch, params
     ):
@@ -103,7 +114,8 @@ class TestEngineInThisProcess:
         assert tokens(before.outputs + after.outputs) == [tiny_llama.greedy("hello", 2)] * 2
         last = failed.outputs[-1]
         assert (last.finish_reason, list(last.token_ids)) == ("error", [])
-        assert re.match(rf"invalid_parameters: .*\b({'|'.join(params)})\b", last.stop_reason)
+        names = "|".join(params).replace("_bad_words_token_ids", "bad_words")
+        assert re.match(rf"invalid_parameters: .*\b({names})\b", last.stop_reason)
 
     @pytest.mark.parametrize(
         ("field", "value", "name"),

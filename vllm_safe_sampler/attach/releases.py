@@ -128,7 +128,9 @@ def draft_logits_by_slot(
     draft_logits: DraftLogitsCache | torch.Tensor, slots: torch.Tensor
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """All draft logits, and the index of each slot in them. Up to 0.33 they are a bare tensor."""
-    if not hasattr(draft_logits, "row_mapping"):
+    import torch
+
+    if isinstance(draft_logits, torch.Tensor):
         return draft_logits, slots
     mapping = draft_logits.row_mapping
     return draft_logits.values, slots if mapping is None else mapping[slots]

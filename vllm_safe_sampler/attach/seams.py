@@ -3,7 +3,7 @@
 import functools
 import importlib.metadata
 import logging
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from vllm_safe_sampler.attach.table import TESTED_RELEASES
 
@@ -43,7 +43,7 @@ def adopt(instance: object, subclass: type[T]) -> T:
 
 
 @functools.cache
-def _combined(subclass: type, base: type) -> type:
+def _combined(subclass: Any, base: Any) -> type:
     if issubclass(subclass, base):
         return subclass
     return type(f"Safe{base.__name__}", (subclass, base), {})

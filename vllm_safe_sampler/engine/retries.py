@@ -35,7 +35,7 @@ def _sends_layerwise(connector: dict[str, Any]) -> bool:
     return any(map(_sends_layerwise, options.get("connectors", ())))  # A MultiConnector's.
 
 
-def _fields_that_skip_caches() -> dict[str, object]:
+def _fields_that_skip_caches() -> dict[str, int]:
     """What vLLM makes of `skip_reading_prefix_cache`, which it reads only as a request arrives."""
     reading, skipping = (
         vars(Request("", [0], SamplingParams(skip_reading_prefix_cache=skips), None))

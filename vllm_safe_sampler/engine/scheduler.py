@@ -19,7 +19,7 @@ from vllm_safe_sampler.contract import messages
 from vllm_safe_sampler.contract.messages import WhyNoRepair
 from vllm_safe_sampler.contract.reports import NO_REPAIRS, StepReport, Tally
 from vllm_safe_sampler.contract.verdict import Verdict
-from vllm_safe_sampler.engine import kv_cache
+from vllm_safe_sampler.engine import kv_cache, transport
 from vllm_safe_sampler.engine.fault_log import FaultLog
 from vllm_safe_sampler.engine.retries import RetryingScheduler, retries_are_safe
 from vllm_safe_sampler.engine.rulings import Fault, History
@@ -45,6 +45,7 @@ class SafeScheduler(RetryingScheduler):
         self._strict = settings.policy() == settings.Policy.STRICT
         # It has no reader for our tallies, and takes that number for a 32-bit count.
         self._has_rust_frontend = bool(envs.VLLM_USE_RUST_FRONTEND)
+        self._has_worker_processes = transport.has_worker_processes(self.vllm_config)
         self._may_retry = retries_are_safe(self.vllm_config)
         self._wider_dtype = wider_dtype
         self._weight_findings = weight_findings
@@ -55,6 +56,9 @@ class SafeScheduler(RetryingScheduler):
     @override
     def schedule(self, *args: Any, **kwargs: Any) -> SchedulerOutput:
         output = super().schedule(*args, **kwargs)
+        for new in output.scheduled_new_reqs:
+            if new.sampling_params.extra_args and self._has_worker_processes:
+                transport.replace_unsendable(new)
         if self._evicted_embeddings:
             # vLLM lets workers keep an entry that is allocated again at once, as a retry's is.
             output.free_encoder_mm_hashes.extend(self._evicted_embeddings)

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Iterator
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -12,10 +13,12 @@ from vllm.v1.worker.gpu.buffer_utils import StagedWriteTensor
 from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 
 from vllm_safe_sampler.contract import messages
+from vllm_safe_sampler.worker.parameters import require_usable
 
 _HARMLESS = SamplingParams(temperature=0, max_tokens=1)
 # vLLM's tables are at most this many attributes away from the runner.
 _TABLE_DEPTH = 4
+_NO_TABLES = torch.nn.Module, torch.Tensor, type, ModuleType
 
 
 class ContainingRunner(GPUModelRunner):
@@ -23,6 +26,7 @@ class ContainingRunner(GPUModelRunner):
 
     def set_up_intake(self) -> None:
         self.refusals: dict[str, str] = {}  # This step's messages, by request id.
+        self._vocab_size = self.model_config.get_vocab_size()
 
     @override
     def add_requests(self, scheduler_output: SchedulerOutput) -> None:
@@ -38,6 +42,8 @@ class ContainingRunner(GPUModelRunner):
         self._take_on(_replaced(scheduler_output, scheduled_new_reqs=requests))
 
     def _take_on(self, step: SchedulerOutput) -> None:
+        for new in step.scheduled_new_reqs:
+            require_usable(new.sampling_params, self._vocab_size)
         super().add_requests(step)
         if step.scheduled_new_reqs and self.sampler is not None:
             slots = self.req_states.req_id_to_index
@@ -82,7 +88,7 @@ class ContainingRunner(GPUModelRunner):
 def _staged_tables(owner: object, depth: int) -> Iterator[StagedWriteTensor]:
     if isinstance(owner, StagedWriteTensor):
         yield owner
-    elif depth and not isinstance(owner, torch.nn.Module | torch.Tensor | type):
+    elif depth and not isinstance(owner, _NO_TABLES):
         parts = owner if isinstance(owner, list) else getattr(owner, "__dict__", {}).values()
         for part in parts:
             yield from _staged_tables(part, depth - 1)

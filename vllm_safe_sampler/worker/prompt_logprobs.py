@@ -113,5 +113,5 @@ class _GuardedLogits:
     def __call__(self, chunk: torch.Tensor) -> torch.Tensor:
         logits = self._logits_fn(chunk)
         offset = chunk.storage_offset() - self._hidden_states.storage_offset()
-        self.chunks.append((offset // self._hidden_states.stride(0), self._guard(logits)))
+        self.chunks.append((int(offset) // self._hidden_states.stride(0), self._guard(logits)))
         return logits

@@ -14,6 +14,7 @@ from vllm.v1.engine import EngineCoreRequest
 from vllm.v1.engine.core_client import InprocClient
 from vllm.v1.serial_utils import MsgpackDecoder, MsgpackEncoder
 
+from vllm_safe_sampler.engine.transport import has_worker_processes
 from vllm_safe_sampler.frontend.admission.refusal import refusal
 from vllm_safe_sampler.frontend.admission.size import PROMPT_FIELDS
 
@@ -23,7 +24,6 @@ if TYPE_CHECKING:
     from vllm.v1.engine.llm_engine import LLMEngine
 
 _NO_PROMPT = dict.fromkeys(PROMPT_FIELDS)
-_LOCAL_EXECUTORS = ("uni", "external_launcher")
 
 
 class Destination(NamedTuple):
@@ -36,7 +36,7 @@ class Destination(NamedTuple):
 
     @property
     def worker_processes(self) -> bool:
-        return self.config.parallel_config.distributed_executor_backend not in _LOCAL_EXECUTORS
+        return has_worker_processes(self.config)
 
 
 def check(request: EngineCoreRequest, destination: Destination) -> None:
