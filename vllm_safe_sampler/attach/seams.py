@@ -3,7 +3,7 @@
 import functools
 import importlib.metadata
 import logging
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from vllm_safe_sampler.attach.table import TESTED_RELEASES
 
@@ -37,13 +37,13 @@ def adopt(instance: object, subclass: type[T]) -> T:
     vLLM has run its `__init__`, so a subclass with fields of its own has a `set_up` for them.
     """
     if not isinstance(instance, subclass):
-        instance.__class__ = _combined(subclass, type(instance))
+        instance.__class__ = _combined(subclass, type(instance))  # type: ignore[arg-type]
     assert isinstance(instance, subclass)
     return instance
 
 
 @functools.cache
-def _combined(subclass: Any, base: Any) -> type:
+def _combined(subclass: type, base: type) -> type:
     if issubclass(subclass, base):
         return subclass
     return type(f"Safe{base.__name__}", (subclass, base), {})
