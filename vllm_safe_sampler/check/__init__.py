@@ -1,0 +1,1 @@
+"""Checks the installed vLLM, or plants faults in a private server: the fire drill."""

@@ -1,0 +1,75 @@
+"""The fire drill: every fault on every engine of a private server."""
+
+import dataclasses
+import importlib.metadata
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+
+from vllm_safe_sampler import settings
+from vllm_safe_sampler.check.client import Engine
+from vllm_safe_sampler.check.faults import FAULTS, Fault, Scene
+from vllm_safe_sampler.check.results import (
+    HOLDS,
+    Check,
+    DrillError,
+    NotPlantedError,
+    Outcome,
+    Report,
+)
+from vllm_safe_sampler.check.server import private_server
+
+
+def run_drill(vllm_args: list[str], progress: Callable[[str], None]) -> Report:
+    """Under the settings in the environment. Keeps the server's log unless all holds."""
+    with tempfile.NamedTemporaryFile(prefix="drill-", suffix=".log", delete=False) as file:
+        log = Path(file.name)
+    try:
+        report = _drill(vllm_args, log, progress)
+    except DrillError as error:
+        raise DrillError(f"{error}\nThe server's log is in {log}") from error
+    except KeyboardInterrupt:
+        log.unlink()
+        raise
+    if report.exit_code != HOLDS:
+        return dataclasses.replace(report, log=str(log))
+    log.unlink()
+    return report
+
+
+def _drill(vllm_args: list[str], log: Path, progress: Callable[[str], None]) -> Report:
+    policy = settings.policy()
+    progress(f"Starting a private server, policy {policy}")
+    with private_server(vllm_args, log) as (http, launch):
+        engines = [Engine(http, rank) for rank in range(launch.num_engines)]
+        is_strict = policy == settings.Policy.STRICT
+        scenes = [Scene(engine, launch.has_tokenizer, is_strict) for engine in engines]
+        checks = []
+        for fault in FAULTS:
+            progress(f"Planting: {fault.title}")
+            checks += [_check(fault, scene) for scene in scenes]
+    return Report(
+        model=launch.model,
+        vllm=importlib.metadata.version("vllm"),
+        policy=policy,
+        dtype=engines[0].model.dtype,
+        num_engines=len(engines),
+        ranks_per_engine=engines[0].num_ranks,
+        left_out=launch.left_out,
+        checks=checks,
+    )
+
+
+def _check(fault: Fault, scene: Scene) -> Check:
+    engine = scene.engine
+    promised = (scene.is_strict and fault.strict_promise) or fault.promise
+    try:
+        if engine.status("/health") != 200:
+            raise NotPlantedError("the engine died earlier")
+        happened, held = fault.run(scene)
+        outcome = Outcome.HELD if held else Outcome.BROKEN
+    except (NotPlantedError, DrillError) as error:
+        happened, outcome = str(error), Outcome.NOT_PLANTED
+        if isinstance(error, DrillError) and engine.status("/health") != 200:
+            happened, outcome = f"The engine is dead: {error}", Outcome.BROKEN
+    return Check(fault.run.__name__, fault.title, engine.rank, promised, happened, outcome)
