@@ -9,10 +9,15 @@ import signal
 import sys
 from typing import Any
 
+from rich.console import Console
+
 from vllm_safe_sampler import flags
+from vllm_safe_sampler.attach.inspection import inspect_vllm
+from vllm_safe_sampler.check import display
 from vllm_safe_sampler.check.results import BROKEN, COULD_NOT_RUN, HOLDS, DrillError
 
 INTERRUPTED = 130
+_WIDTH_IN_A_LOG = 160
 
 
 def main(argv: list[str] | None = None) -> int:
@@ -33,19 +38,22 @@ def main(argv: list[str] | None = None) -> int:
 
 
 def _check_table(as_json: bool) -> int:
-    return HOLDS or BROKEN
+    inspection = inspect_vllm()
+    exit_code = BROKEN if inspection.missing else HOLDS
+    if as_json:
+        return _print_json(exit_code, dataclasses.asdict(inspection))
+    print(display.describe_inspection(inspection))
+    return exit_code
 
 
 def _drill(vllm_args: list[str], as_json: bool) -> int:
     # Not at the top: httpx and psutil come with vLLM, which may be missing.
-    from rich.console import Console
-
-    from vllm_safe_sampler.check import display, drill
+    from vllm_safe_sampler.check import drill
 
     report = drill.run_drill(vllm_args, lambda stage: print(stage, file=sys.stderr))
     if as_json:
         return _print_json(report.exit_code, dataclasses.asdict(report))
-    display.show(Console(width=None if sys.stdout.isatty() else 160), report)
+    display.show(Console(width=None if sys.stdout.isatty() else _WIDTH_IN_A_LOG), report)
     return report.exit_code
 
 

@@ -1,12 +1,29 @@
-"""Prints a drill's report."""
+"""Prints the check of the table, and a drill's report."""
 
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from vllm_safe_sampler.attach.inspection import Inspection
+from vllm_safe_sampler.attach.table import TESTED_RELEASES
 from vllm_safe_sampler.check.results import Outcome, Report
 
 _STYLES = {Outcome.HELD: "green", Outcome.BROKEN: "bold red", Outcome.NOT_PLANTED: "yellow"}
+
+
+def describe_inspection(inspection: Inspection) -> str:
+    verdict = "cannot be protected" if inspection.missing else "has all that protection needs"
+    lines = [f"vLLM {inspection.version} {verdict} ({inspection.num_names} names checked)."]
+    lines += [f"Missing: {name}" for name in inspection.missing]
+    lines += [f"Missing, which costs only a speed-up: {name}" for name in inspection.lost_speedups]
+    if inspection.missing:
+        lines.append(f"The tested releases are {TESTED_RELEASES}.")
+    elif not inspection.tested:
+        lines.append(
+            f"The tested releases are {TESTED_RELEASES}. "
+            "Before you serve on this one, run this command with your MODEL and options."
+        )
+    return "\n".join(lines)
 
 
 def show(console: Console, report: Report) -> None:
