@@ -55,7 +55,7 @@ def assert_all_stop(processes):
             return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
 
     assert processes
-    wait_until(lambda: not any(map(runs, processes)), 5)
+    wait_until(lambda: not any(map(runs, processes)))
 
 
 def save_tied(tiny_llama, path):
@@ -125,6 +125,14 @@ def test_ctrl_c_stops_a_server_that_is_starting(tiny_llama, scratch):
         assert process.wait(30) == 130
     assert_all_stop(started)
     assert not list(scratch.glob("drill-*"))
+
+
+def test_server_stops_by_itself_if_the_drill_is_killed(tiny_llama, scratch):
+    with drill(scratch, tiny_llama.path) as process:
+        wait_until(psutil.Process(process.pid).children)
+        started = psutil.Process(process.pid).children(recursive=True)
+        process.kill()
+    assert_all_stop(started)
 
 
 def test_server_that_cannot_start_gives_2_and_the_cause(tiny_llama, scratch):
