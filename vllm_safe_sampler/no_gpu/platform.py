@@ -12,6 +12,9 @@ from vllm_safe_sampler.no_gpu import interpreter
 
 interpreter.install()
 wrapt.register_post_import_hook(cpu_releases.filter_in_torch, "vllm.v1.worker.cpu_worker")
+wrapt.register_post_import_hook(
+    cpu_releases.skip_adapters_on_prompt_rows, "vllm.lora.punica_wrapper.punica_cpu"
+)
 
 
 class NoGpuPlatform(CpuPlatform):
@@ -44,6 +47,11 @@ class NoGpuPlatform(CpuPlatform):
         vllm_config.parallel_config.distributed_executor_backend = executor
         vllm_config.compilation_config.custom_ops = ["none"]
         vllm_config.kernel_config.enable_jit_warmup = False  # The interpreter compiles nothing.
+        if executor == "ray":
+            # A Ray worker may import Triton before it loads plugins or gets the driver's variables.
+            runtime_env = dict(vllm_config.parallel_config.ray_runtime_env or {})
+            runtime_env["env_vars"] = {**runtime_env.get("env_vars", {}), "TRITON_INTERPRET": "1"}
+            vllm_config.parallel_config.ray_runtime_env = runtime_env
 
     @classmethod
     def register_triton_kernel_overrides(cls) -> None:
