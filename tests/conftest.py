@@ -26,3 +26,13 @@ def tiny_llama(tmp_path_factory):
     from tests.support.tiny import TinyLlama
 
     return TinyLlama(tmp_path_factory.mktemp("tiny-llama"))
+
+
+@pytest.fixture(scope="session")
+def drafter(tiny_llama, tmp_path_factory):
+    """The target itself, so that most drafts are accepted, on releases that can run it so."""
+    from tests.support.releases import is_since
+
+    if is_since("0.31"):
+        return {"method": "draft_model", "model": tiny_llama.path}
+    return {"method": "eagle", "model": tiny_llama.save_eagle(tmp_path_factory.mktemp("eagle"))}

@@ -11,6 +11,7 @@ import openai
 import pytest
 
 from tests.support.ray_cluster import environment_without_us
+from tests.support.releases import is_since
 from tests.support.server import serve
 from tests.support.tiny import POISON
 
@@ -55,18 +56,28 @@ if __name__ == "__main__":  # So that no child imports the package by running th
     import vllm_safe_sampler
 
     llm = vllm.LLM(sys.argv[1], tensor_parallel_size=2, enable_batch_sharded_sampling=True,
-        speculative_config={"method": "ngram", "num_speculative_tokens": 2, "prompt_lookup_min": 1})
-    outputs = llm.generate(sys.argv[2:], vllm.SamplingParams(temperature=0, max_tokens=12))
+        speculative_config={**json.loads(sys.argv[2]), "num_speculative_tokens": 2})
+    outputs = llm.generate(sys.argv[3:], vllm.SamplingParams(temperature=0, max_tokens=12))
     with open("results.json", "w") as file:
         json.dump([it.outputs[0].stop_reason or it.outputs[0].token_ids for it in outputs], file)
 """
 
 
-def test_a_git_install_protects_child_processes_when_plugins_are_off(tiny_llama, tmp_path):
+def test_a_git_install_protects_child_processes_when_plugins_are_off(tiny_llama, drafter, tmp_path):
     python = install(tmp_path / "env", f"git+{ROOT.as_uri()}")
     (tmp_path / "script.py").write_text(SCRIPT)
+    drafts = {"method": "ngram", "prompt_lookup_min": 1} if is_since("0.34") else drafter
     run = subprocess.run(
-        [python, "script.py", tiny_llama.path, "hello", POISON, "ababab", POISON],
+        [
+            python,
+            "script.py",
+            tiny_llama.path,
+            json.dumps(drafts),
+            "hello",
+            POISON,
+            "ababab",
+            POISON,
+        ],
         env={**os.environ, "VLLM_PLUGINS": "", "OMP_NUM_THREADS": "1"},
         cwd=tmp_path,
         capture_output=True,

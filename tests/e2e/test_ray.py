@@ -30,8 +30,8 @@ def assert_heals(server, tiny_llama, rank):
     assert choice.model_extra["safe_sampler"] == RETRIED
 
 
-def test_tensor_parallel_with_speculation(cluster, tiny_llama):
-    drafts = {"method": "draft_model", "model": tiny_llama.path, "num_speculative_tokens": 2}
+def test_tensor_parallel_with_speculation(cluster, tiny_llama, drafter):
+    drafts = {**drafter, "num_speculative_tokens": 2}
     args = (*ON_RAY, "-tp=2", "--speculative-config", json.dumps(drafts))
     with serve(tiny_llama.path, *args, env=cluster) as server:
         assert "safe sampler active on 2/2 workers, policy repair" in server.log

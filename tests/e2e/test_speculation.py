@@ -1,21 +1,22 @@
-"""Speculative decoding. The target drafts for itself, so that most drafts are accepted."""
+"""Speculative decoding."""
 
 from unittest import mock
 
 import pytest
 
 from tests.support.offline import engine, fault, generate
+from tests.support.releases import since
 from tests.support.server import RETRIED
-from tests.support.tiny import POISON
+from tests.support.tiny import POISON, VOCAB_SIZE
 
 pytestmark = pytest.mark.engine
+needs_good_drafts = since("0.31", "draft models in its V2 model runner")
 
 
 @pytest.fixture(scope="module", params=[True, False], ids=["async", "sync"])
-def llm(request, tiny_llama):
+def llm(request, tiny_llama, drafter):
     drafts = {
-        "method": "draft_model",
-        "model": tiny_llama.path,
+        **drafter,
         "num_speculative_tokens": 3,
         "draft_sample_method": "probabilistic",
     }
@@ -30,6 +31,7 @@ def regex(pattern):
 
 
 @pytest.mark.parametrize("temperature", [0, 1])
+@needs_good_drafts
 def test_sound_drafts_are_accepted(llm, temperature):
     with mock.patch.object(llm.llm_engine, "step", wraps=llm.llm_engine.step) as step:
         (output,) = generate(llm, "hello", 13, temperature=temperature, ignore_eos=True)
@@ -47,6 +49,7 @@ def test_one_off_fault_heals_beside_a_neighbour(llm, tiny_llama):
     assert sorted(bool(it.safe_sampler) for it in outputs) == [False, True]
 
 
+@needs_good_drafts
 def test_a_request_speculates_again_soon_after_its_fault(llm, tiny_llama):
     with (
         mock.patch.object(llm.llm_engine, "step", wraps=llm.llm_engine.step) as step,
@@ -81,7 +84,7 @@ def test_accepted_drafts_before_an_empty_row_are_kept(llm, tiny_llama):
 
 def test_nan_draft_logits_do_not_change_the_distribution(llm, tiny_llama):
     # With top_k=1 the target's distribution is a point, so any disturbance shows.
-    with fault(llm, "head", rows="all", draft=True):
+    with fault(llm, "logit", token=list(range(VOCAB_SIZE)), draft=True):
         (output,) = generate(llm, "hello", 6, temperature=1.0, top_k=1)
     assert (output.token_ids, output.safe_sampler) == (tiny_llama.greedy("hello", 6), None)
 

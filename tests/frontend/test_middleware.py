@@ -69,6 +69,7 @@ def test_a_stream_is_marked_and_its_users_text_stays_text():
 )
 def test_the_retry_header_follows_the_error_and_not_the_words_in_the_body(error, failing, header):
     response = JSONResponse({"error": {"message": "invalid_logits: a user's words"}}, 500)
+    error = error and SimpleNamespace(name=error)
     assert get(response, failing, error=error).headers.get("x-should-retry") == header
 
 

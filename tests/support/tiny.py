@@ -66,6 +66,18 @@ class TinyLlama:
             tokens.append(int(self.logprobs(tokens, banned)[-1].argmax()))
         return tokens[-count:]
 
+    def save_eagle(self, path):
+        """A drafter that is nearly always wrong."""
+        config = {**self.model.config.to_dict(), "num_hidden_layers": 1}
+        (path / "config.json").write_text(json.dumps(config))
+        weights = {
+            name: weight.clone()
+            for name, weight in self.model.model.state_dict().items()
+            if name.startswith(("layers.0.", "embed")) and "input_layernorm" not in name
+        }
+        save_file({**weights, "fc.weight": torch.eye(64, 128)}, path / "model.safetensors")
+        return str(path)
+
     def save_lora(self, path, scale):
         """An adapter whose weights are all `scale`: 0 changes nothing, and NaN ruins everything."""
         path.mkdir()

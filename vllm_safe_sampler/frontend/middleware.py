@@ -42,14 +42,14 @@ def editing_send(scope: Scope, reply: Reply, send: Send) -> Send:
 
     # Not a coroutine: this is all that a chunk of a healthy stream pays.
     def forward(message: Message) -> Awaitable[None]:
-        return send(message) if in_body and not reply.marks else edit(message)
+        return send(message) if in_body and not reply.marks and not reply.error else edit(message)
 
     async def edit(message: Message) -> None:
         nonlocal held_start, in_body
         if message["type"] == "http.response.start":
             headers = MutableHeaders(scope=message)
             if message["status"] >= 400:
-                if reply.error and not _another_replica_may_do(scope, reply):
+                if reply.error and not _another_replica_may_do(scope, reply.error.name):
                     headers["x-should-retry"] = "false"
             elif reply.marks and "json" in headers.get("content-type", ""):
                 held_start = message  # Its length depends on the body.
@@ -68,9 +68,9 @@ def editing_send(scope: Scope, reply: Reply, send: Send) -> Send:
     return forward
 
 
-def _another_replica_may_do(scope: Scope, reply: Reply) -> bool:
+def _another_replica_may_do(scope: Scope, error_name: str) -> bool:
     canary = scope["app"].state.engine_client.safe_sampler_canary
-    return reply.error == INVALID_LOGITS and bool(canary.failing)
+    return error_name == INVALID_LOGITS and bool(canary.failing)
 
 
 def _marked_event(line: bytes, reply: Reply) -> bytes:
@@ -86,6 +86,9 @@ def _marked(document: bytes, reply: Reply) -> bytes:
         for choice in body["choices"]:
             if mark := reply.mark(choice.get("index")):  # A transcription's has no index.
                 choice["safe_sampler"] = mark
-    elif not body.get("error"):
+    elif isinstance(body.get("error"), dict):
+        if reply.error:  # A route that translates another's stream may lose the message.
+            body["error"]["message"] = str(reply.error)
+    elif reply.marks:
         body.get("response", body)["safe_sampler"] = reply.mark()
     return json.dumps(body, separators=(",", ":")).encode()

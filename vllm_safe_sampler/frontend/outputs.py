@@ -144,15 +144,15 @@ class MarkingState(RequestState):
     def take_tally(self, packed: int) -> Tally:
         """Returns the one before."""
         before, self.tally, self.packed_tally = self.tally, Tally.unpack(packed), packed
-        if reply := self.safe_sampler_reply:
-            reply.error = reply.error or self.tally.error
-            if mark := self.tally.mark():
-                first_choice = reply.first_choices.get(self.external_req_id, 0)
-                reply.marks[first_choice + self.request_index] = mark
+        if (reply := self.safe_sampler_reply) and (mark := self.tally.mark()):
+            first_choice = reply.first_choices.get(self.external_req_id, 0)
+            reply.marks[first_choice + self.request_index] = mark
         return before
 
     def fail(self, error: errors.FaultError) -> list[FailingCollector]:
         """The collector to wake. The offline `LLM` has none, and `n > 1` requests share one."""
+        if reply := self.safe_sampler_reply:
+            reply.error = reply.error or error
         if self.queue is None or isinstance(self.queue, FailingCollector):
             return []
         collector = adopt(self.queue, FailingCollector)

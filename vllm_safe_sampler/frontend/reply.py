@@ -12,6 +12,8 @@ if TYPE_CHECKING:
     from vllm.sampling_params import SamplingParams
     from vllm.v1.engine.async_llm import AsyncLLM
 
+    from vllm_safe_sampler.frontend.errors import FaultError
+
 
 @dataclass
 class Reply:
@@ -20,7 +22,7 @@ class Reply:
     first_choices: dict[str, int] = field(default_factory=dict)  # By the route's request id.
     marks: dict[int, Mark] = field(default_factory=dict)  # By choice.
     is_beam_search: bool = False  # Then requests are steps, which the choices share.
-    error: str | None = None  # The name of the first.
+    error: "FaultError | None" = None  # The first.
 
     def mark(self, choice: int | None = None) -> Mark | None:
         """Of one choice, or of the whole reply."""
