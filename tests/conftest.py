@@ -23,7 +23,7 @@ def pytest_collection_modifyitems(items):
 
 @pytest.fixture(scope="session")
 def tiny_llama(tmp_path_factory):
-    from tests.support.tiny import TinyLlama
+    from scripts.harness.tiny import TinyLlama
 
     return TinyLlama(tmp_path_factory.mktemp("tiny-llama"))
 

@@ -21,7 +21,7 @@ _PLANS = {
 
 
 def run(options: Namespace) -> Iterator[Table]:
-    from tests.sampling.stock_kernels import stock_sample
+    from scripts.harness.stock_kernels import stock_sample
 
     oracles = {
         "reference": lambda logits, params: fused_reference.fused_sample(logits, params)[0],

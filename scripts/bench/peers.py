@@ -18,7 +18,7 @@ Peer = Callable[[int], Any]
 def peers(batches: list[torch.Tensor], settings: dict, options: Namespace) -> dict[str, Peer]:
     greedy = settings["temperature"] == 0
     if options.device != "cpu":
-        from tests.sampling.stock_kernels import stock_sampler
+        from scripts.harness.stock_kernels import stock_sampler
 
         stock = stock_sampler(make_params(batches[0], **settings), batches[0].shape[1])
         samplers = {"vLLM, Triton": stock}

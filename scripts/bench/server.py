@@ -27,7 +27,7 @@ def run(options: Namespace) -> Iterator[Table]:
 
 
 def measure() -> dict[str, float]:
-    from tests.support.server import VLLM_COMMAND, serve
+    from scripts.harness.server import VLLM_COMMAND, serve
 
     best = {}
     threads = {"OMP_NUM_THREADS": str(torch.get_num_threads())}

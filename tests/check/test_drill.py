@@ -15,8 +15,8 @@ import pytest
 import yaml
 from transformers import AutoModelForCausalLM
 
-from tests.support.server import free_port, wait_until
-from tests.support.tiny import save_tokenizer
+from scripts.harness.server import free_port, wait_until
+from scripts.harness.tiny import save_tokenizer
 from vllm_safe_sampler.check.faults import FAULTS
 
 pytestmark = pytest.mark.engine

@@ -6,7 +6,7 @@ import sys
 import psutil
 import pytest
 
-from tests.support.server import wait_until
+from scripts.harness.server import wait_until
 from vllm_safe_sampler.check import server
 
 STUBBORN_PARENT = """

@@ -9,8 +9,8 @@ from unittest import mock
 
 import pytest
 
-from tests.support.server import ON_WORKERS
-from tests.support.tiny import POISON
+from scripts.harness.server import ON_WORKERS
+from scripts.harness.tiny import POISON
 
 pytestmark = pytest.mark.engine
 

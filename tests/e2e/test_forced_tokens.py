@@ -8,7 +8,7 @@ from unittest import mock
 import pytest
 
 import vllm_safe_sampler
-from tests.support.offline import engine, fault, generate
+from scripts.harness.offline import engine, fault, generate
 from tests.support.releases import needs_processors
 from vllm_safe_sampler.sampling import kernels, plain_torch
 

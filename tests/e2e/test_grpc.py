@@ -5,7 +5,7 @@ import shutil
 import pytest
 from safetensors.torch import load_file, save_file
 
-from tests.support.server import OUR_COMMAND, free_port, process_group
+from scripts.harness.server import OUR_COMMAND, free_port, process_group
 
 pytestmark = pytest.mark.engine
 

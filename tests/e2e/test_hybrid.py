@@ -4,8 +4,8 @@ import pytest
 import torch
 from transformers import GraniteMoeHybridConfig, GraniteMoeHybridForCausalLM
 
-from tests.support.offline import engine, generate
-from tests.support.tiny import EOS, POISON, VOCAB_SIZE, save_tokenizer
+from scripts.harness.offline import engine, generate
+from scripts.harness.tiny import EOS, POISON, VOCAB_SIZE, save_tokenizer
 
 pytestmark = pytest.mark.engine
 

@@ -10,10 +10,10 @@ from pathlib import Path
 import openai
 import pytest
 
+from scripts.harness.server import serve
+from scripts.harness.tiny import POISON
 from tests.support.ray_cluster import environment_without_us
 from tests.support.releases import is_since
-from tests.support.server import serve
-from tests.support.tiny import POISON
 
 pytestmark = pytest.mark.engine
 

@@ -3,8 +3,8 @@
 import pytest
 
 import vllm_safe_sampler
-from tests.support.offline import engine, fault, generate
-from tests.support.server import RETRIED
+from scripts.harness.offline import engine, fault, generate
+from tests.support.replies import RETRIED
 
 pytestmark = pytest.mark.engine
 

@@ -8,10 +8,10 @@ import pytest
 import torch
 
 import vllm_safe_sampler
-from tests.support.offline import engine, fault, generate
+from scripts.harness.offline import engine, fault, generate
+from scripts.harness.tiny import POISON, TinyLlama
 from tests.support.releases import is_since, since
-from tests.support.server import RETRIED
-from tests.support.tiny import POISON, TinyLlama
+from tests.support.replies import RETRIED
 
 pytestmark = pytest.mark.engine
 

@@ -5,7 +5,7 @@ import torch
 import transformers
 from PIL import Image
 
-from tests.support.offline import engine, generate
+from scripts.harness.offline import engine, generate
 
 pytestmark = pytest.mark.engine
 

@@ -12,12 +12,13 @@ import openai
 import pytest
 import torch
 
-from tests.support.fuzz import http, runs
-from tests.support.fuzz.cases import http_cases, nested
-from tests.support.fuzz.outcomes import REFUSED, SERVED, faults
-from tests.support.offline import engine, generate
-from tests.support.server import serve
-from tests.support.tiny import VOCAB_SIZE
+from scripts.harness.fuzz import http, runs
+from scripts.harness.fuzz.cases import http_cases, nested
+from scripts.harness.fuzz.outcomes import REFUSED, SERVED, faults
+from scripts.harness.offline import engine, generate
+from scripts.harness.server import serve
+from scripts.harness.tiny import VOCAB_SIZE, TinyLlama
+from tests.support.releases import is_since
 
 pytestmark = pytest.mark.engine
 
@@ -190,6 +191,8 @@ class TestEngineInThisProcess:
     def test_offline_beam_search_obeys_both_constraints_that_it_takes(self, llm, constraint):
         from vllm.sampling_params import BeamSearchParams, StructuredOutputsParams
 
+        if not {"regex", *BeamSearchParams.__struct_fields__} >= constraint.keys():
+            pytest.skip("this vLLM's beam search does not take it")
         if "regex" in constraint:
             grammar = StructuredOutputsParams(**constraint)
             grammar._backend = "xgrammar"  # Offline beam search refuses the default, "auto".
@@ -303,8 +306,9 @@ class TestEngineProcess:
 class TestServerWithWorkerProcesses:
     @pytest.fixture(scope="class")
     @classmethod
-    def server(cls, tiny_llama):
-        with serve(tiny_llama.path, http.SHORT_CONTEXT, http.WORKER_PROCESSES) as server:
+    def server(cls, tmp_path_factory):
+        model = TinyLlama(tmp_path_factory.mktemp("healthy"), poisoned=False)
+        with serve(model.path, http.SHORT_CONTEXT, http.WORKER_PROCESSES) as server:
             yield server
 
     @pytest.mark.parametrize("stream", [False, True])
@@ -330,7 +334,23 @@ class TestServerWithWorkerProcesses:
         with pytest.raises(openai.BadRequestError) as caught:
             server.complete("hi", 3, **beams, structured_outputs={"regex": "[0-9]{3}"})
         assert caught.value.param == "structured_outputs"
-        assert set(server.complete("hi", 2, **beams, allowed_token_ids=[5, 9]).token_ids) <= {5, 9}
+        try:
+            choice = server.complete("hi", 2, **beams, allowed_token_ids=[5, 9])
+        except openai.BadRequestError as error:
+            assert (error.param, is_since("0.33")) == ("allowed_token_ids", False)
+        else:
+            assert set(choice.token_ids) <= {5, 9}
+
+    @pytest.mark.parametrize("value", ["a", [1]])
+    def test_a_field_that_trips_vllms_validator_is_named(self, server, value):
+        with pytest.raises(openai.BadRequestError) as caught:
+            server.complete("hi", structured_outputs=value)
+        assert "structured_outputs" in caught.value.message
+
+    def test_a_responses_stream_ends_with_its_late_refusal(self, server):
+        body = {"model": "tiny", "input": "hi", "stream": True, "priority": 2**70}
+        last = server.http.post("/v1/responses", json=body).text.split("data: ")[-1]
+        assert "priority" in last
 
     def test_short_fuzz(self, server):
         cases = http_cases(150, seed=0)
@@ -340,7 +360,7 @@ class TestServerWithWorkerProcesses:
         assert http.send(server, http.HEALTHY).kind == SERVED
 
 
-def test_short_fuzz_beside_stock(tiny_llama):
-    counts, problems = runs.in_process(tiny_llama.path, 60, seed=0)
+def test_short_fuzz_beside_stock(tmp_path):
+    counts, problems = runs.in_process(TinyLlama(tmp_path, poisoned=False).path, 60, seed=0)
     assert problems == []
     assert counts["same answer"] > 20

@@ -2,8 +2,8 @@
 
 import pytest
 
-from tests.support.offline import engine, fault, generate
-from tests.support.soak import soak
+from scripts.harness.offline import engine, fault, generate
+from scripts.harness.soak import soak
 
 pytestmark = pytest.mark.engine
 

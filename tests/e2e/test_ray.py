@@ -9,9 +9,10 @@ from pathlib import Path
 import openai
 import pytest
 
+from scripts.harness.server import WITH_FAULTS, free_port, serve, wait_until
+from scripts.harness.tiny import POISON
 from tests.support.ray_cluster import ray_cluster  # noqa: F401
-from tests.support.server import RETRIED, WITH_FAULTS, free_port, serve, wait_until
-from tests.support.tiny import POISON
+from tests.support.replies import RETRIED
 
 pytestmark = pytest.mark.engine
 

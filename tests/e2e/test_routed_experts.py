@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 import torch
 
-from tests.support.offline import engine, fault, generate
-from tests.support.server import RETRIED
-from tests.support.tiny import POISON
+from scripts.harness.offline import engine, fault, generate
+from scripts.harness.tiny import POISON
+from tests.support.replies import RETRIED
 
 pytestmark = pytest.mark.engine
 

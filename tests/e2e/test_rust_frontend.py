@@ -3,9 +3,9 @@
 import openai
 import pytest
 
+from scripts.harness.server import WITH_FAULTS, serve
+from scripts.harness.tiny import EOS, POISON
 from tests.support.releases import is_since
-from tests.support.server import WITH_FAULTS, serve
-from tests.support.tiny import EOS, POISON
 
 pytestmark = pytest.mark.engine
 

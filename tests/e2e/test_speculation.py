@@ -4,10 +4,10 @@ from unittest import mock
 
 import pytest
 
-from tests.support.offline import engine, fault, generate
+from scripts.harness.offline import engine, fault, generate
+from scripts.harness.tiny import POISON, VOCAB_SIZE
 from tests.support.releases import since
-from tests.support.server import RETRIED
-from tests.support.tiny import POISON, VOCAB_SIZE
+from tests.support.replies import RETRIED
 
 pytestmark = pytest.mark.engine
 needs_good_drafts = since("0.31", "draft models in its V2 model runner")

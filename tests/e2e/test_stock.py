@@ -3,8 +3,9 @@
 import openai
 import pytest
 
-from tests.support.server import LONG, WITH_FAULTS, mark, serve, wait_until
-from tests.support.tiny import EOS, POISON
+from scripts.harness.server import WITH_FAULTS, serve, wait_until
+from scripts.harness.tiny import EOS, POISON
+from tests.support.replies import LONG, mark
 
 pytestmark = pytest.mark.engine
 

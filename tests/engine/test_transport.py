@@ -3,7 +3,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from tests.support.fuzz.cases import nested
+from scripts.harness.fuzz.cases import nested
 
 pytestmark = pytest.mark.slow
 

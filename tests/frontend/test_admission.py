@@ -12,7 +12,7 @@ from vllm.exceptions import VLLMValidationError
 from vllm.lora.request import LoRARequest
 from vllm.v1.engine import EngineCoreRequest
 
-from tests.support.fuzz.cases import nested
+from scripts.harness.fuzz.cases import nested
 from vllm_safe_sampler.frontend import admission
 from vllm_safe_sampler.frontend.admission.size import BYTES_PER_VALUE, MAX_BYTES, MAX_DEPTH
 from vllm_safe_sampler.frontend.admission.transport import Destination

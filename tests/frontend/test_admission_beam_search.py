@@ -9,6 +9,7 @@ from vllm.entrypoints.openai.completion.protocol import CompletionRequest
 from vllm.entrypoints.speech_to_text.transcription.protocol import TranscriptionRequest
 from vllm.entrypoints.speech_to_text.translation.protocol import TranslationRequest
 from vllm.exceptions import VLLMValidationError
+from vllm.sampling_params import BeamSearchParams
 
 from vllm_safe_sampler.attach import hooks
 
@@ -39,7 +40,9 @@ VALUES = {
     "thinking_token_budget": (0, -1),
     "vllm_xargs": ({"a": 1}, {}),
 }
-OBEYED = {"allowed_token_ids", "ignore_eos"}  # On text routes.
+OBEYED = {"allowed_token_ids", "ignore_eos"} & set(
+    BeamSearchParams.__struct_fields__
+)  # On text routes.
 FIELDS = [
     pytest.param(model, name, id=f"{model.__name__}.{name}")
     for model, body in BODIES.items()

@@ -9,8 +9,8 @@ from torch import nn
 from transformers import LlamaConfig, LlamaForCausalLM, MptConfig, MptForCausalLM
 from transformers.models.mpt.modeling_mpt import build_mpt_alibi_tensor
 
-from tests.support.offline import generate
-from tests.support.tiny import EOS, VOCAB_SIZE, save_tokenizer
+from scripts.harness.offline import generate
+from scripts.harness.tiny import EOS, VOCAB_SIZE, save_tokenizer
 
 PROMPTS = ["Hello, my name is", "A prompt that is longer than two blocks of the KV cache."]
 

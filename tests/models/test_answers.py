@@ -5,8 +5,8 @@ import json
 import pytest
 from transformers import AutoModelForCausalLM
 
+from scripts.harness.offline import engine
 from tests.models import checkpoints
-from tests.support.offline import engine
 
 pytestmark = pytest.mark.engine
 

@@ -8,8 +8,8 @@ from unittest import mock
 
 import pytest
 
+from scripts.harness.offline import engine
 from tests.models import checkpoints
-from tests.support.offline import engine
 from tests.support.ray_cluster import ray_cluster  # noqa: F401
 
 REMOTE_CONFIG = """

@@ -179,7 +179,7 @@ def test_random_seeds_draw_the_filtered_softmax(backend, settings):
 
 @functools.cache
 def stock_draws():
-    from tests.sampling.stock_kernels import stock_sample
+    from scripts.harness.stock_kernels import stock_sample
 
     on_gpu = torch.cuda.is_available()
     rows, vocab = (256, 50_257) if on_gpu else (10, 1500)

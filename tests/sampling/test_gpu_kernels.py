@@ -5,6 +5,7 @@ import torch
 import triton
 import triton.language as tl
 
+from scripts.harness.stock_kernels import stock_sample
 from tests.sampling.backends import (
     faulty_logits,
     load_backend,
@@ -13,7 +14,6 @@ from tests.sampling.backends import (
     row_params,
     to_device,
 )
-from tests.sampling.stock_kernels import stock_sample
 from tests.sampling.test_fused import check
 from tests.sampling.test_guard import check_guard
 from vllm_safe_sampler.contract.verdict import Verdict

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.server import ON_WORKERS, free_port, process_group, wait_until
+from scripts.harness.server import ON_WORKERS, free_port, process_group, wait_until
 
 
 def environment_without_us(folder, keep=None):

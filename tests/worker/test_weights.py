@@ -10,7 +10,7 @@ from torch import nn
 from torch.testing._internal.two_tensor import TwoTensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from tests.support.offline import engine
+from scripts.harness.offline import engine
 from vllm_safe_sampler.worker import weights
 from vllm_safe_sampler.worker.weights import Finding, scan_lora, scan_model
 

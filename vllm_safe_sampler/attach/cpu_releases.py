@@ -25,3 +25,8 @@ def skip_adapters_on_prompt_rows(punica_cpu: ModuleType) -> None:
             stock(wrapper, logits, *args, **kwargs)
 
     punica_cpu.PunicaWrapperCPU.add_lora_logits = add_lora_logits
+
+
+def keep_convolution_weights(custom_ops: ModuleType) -> None:
+    """Before vLLM had `_cpu_ops`, a CPU with AVX-512 repacks them for a C++ kernel, if this name is there."""
+    vars(custom_ops).pop("causal_conv1d_weight_pack", None)

@@ -238,6 +238,10 @@ _ADMISSION: dict[str, list[str | Need]] = {
     ],
     "vllm.v1.engine.async_llm:AsyncLLM": [
         Need("add_request(request_id, prompt)", hook="frontend.admission:add_request_async"),
+        Need(
+            "notify_kv_transfer_request_rejected(request_id, kv_transfer_params)",
+            hook="frontend.admission:notify_rejected",
+        ),
     ],
     "vllm.v1.engine.output_processor:OutputProcessor": [
         Need("add_request(request)", hook="frontend.admission:record_request"),
@@ -251,7 +255,7 @@ _ADMISSION: dict[str, list[str | Need]] = {
 }
 
 _REPLIES: dict[str, list[str | Need]] = {
-    "vllm.exceptions": ["GenerationError", "VLLMValidationError"],
+    "vllm.exceptions": ["GenerationError", "VLLMValidationError", "VLLMClientError", "VLLMError"],
     "vllm.outputs:CompletionOutput": ["index", "text", "token_ids", "finish_reason", "stop_reason"],
     "vllm.outputs:RequestOutput": [
         Need("add(next_output, aggregate)", hook="frontend.outputs:merge_outputs"),

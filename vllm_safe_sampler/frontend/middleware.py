@@ -9,6 +9,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from vllm_safe_sampler.attach import releases
 from vllm_safe_sampler.contract.messages import INVALID_LOGITS
+from vllm_safe_sampler.frontend.admission import bodies
 from vllm_safe_sampler.frontend.reply import Reply, current_reply
 
 _EVENT_DATA = b"data: "
@@ -18,6 +19,7 @@ def add_middleware(stock: Callable[..., None], app: FastAPI) -> None:
     """Hooks a step before vLLM adds its own, so that ours sees bodies before any compression."""
     stock(app)
     app.add_middleware(ReplyMiddleware)
+    bodies.add_handlers(app)
     releases.provide_readiness_route(app)
 
 

@@ -4,6 +4,7 @@ from collections.abc import AsyncIterator, Callable
 from typing import TYPE_CHECKING, Any
 
 from openai.types.responses import ResponseError, ResponseErrorEvent
+from vllm.exceptions import VLLMClientError
 
 from vllm_safe_sampler.frontend.errors import FaultError
 from vllm_safe_sampler.frontend.reply import current_reply
@@ -13,10 +14,14 @@ if TYPE_CHECKING:
     from vllm.entrypoints.openai.responses.serving import OpenAIServingResponses
 
 
-class _StreamFailed(Exception):
-    """Is no `GenerationError`, for which vLLM builds an event that its own schema rejects."""
+# A request is admitted, and so may be refused, only once its results are read.
+_ERRORS = FaultError, VLLMClientError
 
-    def __init__(self, error: FaultError) -> None:
+
+class _StreamFailed(Exception):
+    """Gets past vLLM's handler, which builds an event that its own schema rejects."""
+
+    def __init__(self, error: Exception) -> None:
         self.error = error
 
 
@@ -35,7 +40,7 @@ async def stream(
         try:
             async for result in result_generator:
                 yield result
-        except FaultError as error:
+        except _ERRORS as error:
             raise _StreamFailed(error) from None
 
     number = 0
@@ -49,8 +54,9 @@ async def stream(
     except _StreamFailed as failure:
         error = failure.error
         _store_error(serving, request, error)
+        code = error.name if isinstance(error, FaultError) else "invalid_request_error"
         yield ResponseErrorEvent(
-            type="error", code=error.name, message=str(error), param=None, sequence_number=number
+            type="error", code=code, message=str(error), param=None, sequence_number=number
         )
     _mark(serving.response_store.get(request.request_id))
 
@@ -65,13 +71,13 @@ async def background(
     """No reply is left to carry an error or a mark, so the stored response must."""
     try:
         await stock(serving, request, *args, **kwargs)
-    except FaultError as error:
+    except _ERRORS as error:
         _store_error(serving, request, error)
     _mark(serving.response_store.get(request.request_id))
 
 
 def _store_error(
-    serving: "OpenAIServingResponses", request: "ResponsesRequest", error: FaultError
+    serving: "OpenAIServingResponses", request: "ResponsesRequest", error: Exception
 ) -> None:
     if response := serving.response_store.get(request.request_id):
         response.status = "failed"  # Stock would leave it queued for ever.

@@ -21,7 +21,7 @@ def require_usable(params: SamplingParams, vocab_size: int) -> None:
         *chain.from_iterable(params.bad_words_token_ids or ()),
         *(params.all_stop_token_ids if params.min_tokens else ()),
     ]
-    if token_ids and not 0 <= min(token_ids) <= max(token_ids) < vocab_size:
+    if token_ids and not 0 <= min(token_ids) <= max(map(operator.index, token_ids)) < vocab_size:
         raise IndexError("a token outside the vocabulary")
     # These would spoil the row, and the model would get the blame.
     penalties = params.repetition_penalty, params.frequency_penalty, params.presence_penalty

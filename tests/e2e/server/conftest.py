@@ -4,8 +4,8 @@ import time
 
 import pytest
 
+from scripts.harness.server import VLLM_COMMAND, WITH_FAULTS, serve, wait_until
 from tests.support.releases import is_since
-from tests.support.server import VLLM_COMMAND, WITH_FAULTS, serve, wait_until
 from tests.support.spans import span_collector
 
 

@@ -3,8 +3,9 @@
 import openai
 import pytest
 
-from tests.support.server import assert_fails, wait_until
-from tests.support.tiny import EOS, POISON
+from scripts.harness.server import wait_until
+from scripts.harness.tiny import EOS, POISON
+from tests.support.replies import assert_fails
 
 pytestmark = pytest.mark.engine
 

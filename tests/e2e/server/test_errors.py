@@ -5,9 +5,10 @@ from concurrent.futures import ThreadPoolExecutor
 import openai
 import pytest
 
+from scripts.harness.server import wait_until
+from scripts.harness.tiny import EOS, POISON, VOCAB_SIZE
 from tests.support.releases import needs_processors
-from tests.support.server import LONG, assert_fails, mark, wait_until
-from tests.support.tiny import EOS, POISON, VOCAB_SIZE
+from tests.support.replies import LONG, assert_fails, mark
 
 pytestmark = pytest.mark.engine
 

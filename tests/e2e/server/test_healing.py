@@ -4,7 +4,7 @@ import math
 
 import pytest
 
-from tests.support.server import LONG, RETRIED, assert_fails, mark
+from tests.support.replies import LONG, RETRIED, assert_fails, mark
 
 pytestmark = pytest.mark.engine
 

@@ -5,7 +5,8 @@ import time
 
 import pytest
 
-from tests.support.server import assert_fails, wait_until
+from scripts.harness.server import wait_until
+from tests.support.replies import assert_fails
 
 pytestmark = pytest.mark.engine
 

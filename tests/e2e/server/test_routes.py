@@ -8,8 +8,9 @@ import httpx
 import pytest
 from websockets.sync.client import connect
 
-from tests.support.server import RETRIED, mark, wait_until
-from tests.support.tiny import POISON
+from scripts.harness.server import wait_until
+from scripts.harness.tiny import POISON
+from tests.support.replies import RETRIED, mark
 
 pytestmark = pytest.mark.engine
 

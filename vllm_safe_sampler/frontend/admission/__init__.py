@@ -96,6 +96,18 @@ async def add_request_async(
             raise VLLMValidationError(str(error)) from error
 
 
+async def notify_rejected(
+    stock: Callable[..., Awaitable[None]],
+    engine: AsyncLLM,
+    request_id: str,
+    kv_transfer_params: dict[str, Any],
+    **kwargs: Any,
+) -> None:
+    """With a KV connector, vLLM sends the engine these parameters of a refused request."""
+    size.check(SamplingParams(extra_args={"kv_transfer_params": kv_transfer_params}))
+    await stock(engine, request_id, kv_transfer_params, **kwargs)
+
+
 def process_inputs(
     stock: Callable[..., EngineCoreRequest],
     processor: InputProcessor,

@@ -4,11 +4,11 @@ import os
 from collections import Counter
 from unittest import mock
 
-from tests.support.fuzz import http, offline
-from tests.support.fuzz.cases import http_cases, offline_cases
-from tests.support.fuzz.outcomes import SERVED, compare, faults
-from tests.support.offline import engine
-from tests.support.server import serve
+from scripts.harness.fuzz import http, offline
+from scripts.harness.fuzz.cases import http_cases, offline_cases
+from scripts.harness.fuzz.outcomes import SERVED, compare, faults
+from scripts.harness.offline import engine
+from scripts.harness.server import serve
 
 REPEATS = 4
 

@@ -6,7 +6,7 @@ import os
 import sys
 from unittest import mock
 
-from tests.support.server import ON_WORKERS
+from scripts.harness.server import ON_WORKERS
 
 
 @contextlib.contextmanager

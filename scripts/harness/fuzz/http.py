@@ -8,9 +8,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import httpx
 
-from tests.support.fuzz.cases import PROMPT, Case
-from tests.support.fuzz.outcomes import DEAD, FAILED, REFUSED, SERVED, Outcome
-from tests.support.server import serve
+from scripts.harness.fuzz.cases import PROMPT, Case
+from scripts.harness.fuzz.outcomes import DEAD, FAILED, REFUSED, SERVED, Outcome
+from scripts.harness.server import serve
 
 CLIENTS = 12
 SHORT_CONTEXT = "--max-model-len=16"  # A case that loses its max_tokens soon ends.

@@ -11,7 +11,7 @@ import msgspec
 import numpy as np
 import torch
 
-from tests.support.tiny import EOS, VOCAB_SIZE
+from scripts.harness.tiny import EOS, VOCAB_SIZE
 
 PROMPT, PROMPT_IDS = "Hello", [40, 69, 76, 76, 79]
 

@@ -7,8 +7,8 @@ import typing
 
 import torch
 
-from tests.support.fuzz.cases import PROMPT_IDS, sampling_fields
-from tests.support.fuzz.outcomes import DEAD, FAILED, REFUSED, SERVED, Outcome
+from scripts.harness.fuzz.cases import PROMPT_IDS, sampling_fields
+from scripts.harness.fuzz.outcomes import DEAD, FAILED, REFUSED, SERVED, Outcome
 
 BATCH = 16
 SHORT_CONTEXT = {"max_model_len": 16}  # A case that loses its max_tokens soon ends.

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import openai
 
-from tests.support.server import WITH_FAULTS, serve, wait_until
+from scripts.harness.server import WITH_FAULTS, serve, wait_until
 
 CLIENTS = 6
 # Room for about four requests, so that six clients force preemption.

@@ -13,26 +13,12 @@ from pathlib import Path
 
 import httpx
 import openai
-import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 ON_WORKERS = str(Path(__file__).parent / "on_workers")
 OUR_COMMAND = (sys.executable, "-m", "vllm_safe_sampler.serve", "--no-gpu")
 VLLM_COMMAND = (sys.executable, "-m", "vllm.entrypoints.cli.main", "serve")
 WITH_FAULTS = ("--worker-extension-cls", "planted_faults.Faults")
-RETRIED = {"repaired_steps": 0, "retries": 1}
-LONG = "This prompt is long enough to take several chunks of prefill. "
-
-
-def mark(choice):
-    return choice.model_extra.get("safe_sampler")
-
-
-def assert_fails(server, status, text, *args, **params):
-    with pytest.raises(openai.APIStatusError, match=text) as caught:
-        server.complete(*args, **params)
-    assert caught.value.status_code == status
-    return caught.value
 
 
 def free_port():

@@ -29,7 +29,7 @@ def save_tokenizer(path):
 
 
 class TinyLlama:
-    def __init__(self, path, seed=0):
+    def __init__(self, path, seed=0, poisoned=True):
         self.path = str(path)
         self.tokenizer = save_tokenizer(path)
         (self.poison_id,) = self.encode(POISON)
@@ -46,7 +46,8 @@ class TinyLlama:
             eos_token_id=EOS,
         )
         self.model = LlamaForCausalLM(config).eval().requires_grad_(False)
-        self.model.model.embed_tokens.weight[self.poison_id] = torch.nan
+        if poisoned:
+            self.model.model.embed_tokens.weight[self.poison_id] = torch.nan
         # A logit of 0 is far below the best: neither is written unless a request forces it.
         self.model.lm_head.weight[[EOS, self.poison_id]] = 0
         self.model.save_pretrained(path)
