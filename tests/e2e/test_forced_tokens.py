@@ -9,12 +9,15 @@ import pytest
 
 import vllm_safe_sampler
 from scripts.harness.offline import engine, fault, generate
-from tests.support.releases import needs_processors
+from tests.support.releases import is_since, needs_processors
 from vllm_safe_sampler.sampling import kernels, plain_torch
 
 pytestmark = [pytest.mark.engine, needs_processors]
 
 FILTERS = [{}, {"top_k": 5}, {"top_p": 0.9}, {"top_k": 5, "top_p": 0.9, "min_p": 0.1}]
+HUGE_BIAS = [{"logit_bias": {7: 1e12, 8: 1e12}}]
+if not is_since("0.35"):  # vLLM refuses these two with speculation.
+    del FILTERS[-1]["min_p"], HUGE_BIAS[0]
 
 
 @pytest.fixture(scope="module")
@@ -62,7 +65,7 @@ def test_a_forced_token_wins_with_probability_one(llm):
 
 
 def test_tokens_forced_alike_share_the_draws(llm):
-    forces = [forcing(7, 9), {"logit_bias": {7: 1e12, 8: 1e12}}]
+    forces = [forcing(7, 9), *HUGE_BIAS]
     settings = [force | options for force in forces for options in FILTERS[::3]]
     for output in sample_each(llm, settings, 5):
         assert set(output.token_ids) == {7, 8}

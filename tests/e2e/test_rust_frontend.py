@@ -1,9 +1,11 @@
 """Behind the Rust frontend, none of our frontend runs, and the engine protects itself."""
 
+import re
+
 import openai
 import pytest
 
-from scripts.harness.server import WITH_FAULTS, serve
+from scripts.harness.server import WITH_FAULTS, serve, wait_until
 from scripts.harness.tiny import EOS, POISON
 from tests.support.releases import is_since
 
@@ -16,8 +18,12 @@ def test_faults_heal_or_fail_and_nothing_is_repaired(tiny_llama):
         def assert_fails(status, name, prompt, **params):
             with pytest.raises(openai.APIStatusError) as caught:
                 server.complete(prompt, **params)
-            if is_since("0.33"):  # Before, this frontend has one error for all of the engine's.
-                assert (caught.value.status_code, name in caught.value.message) == (status, True)
+            # It passes on only the message of a 400, and before 0.33 every error is a 500.
+            if status == 400 and is_since("0.33"):
+                assert (caught.value.status_code, name in caught.value.message) == (400, True)
+            else:
+                assert caught.value.status_code == 500
+                wait_until(lambda: re.search(f"safe sampler: .*{name}", server.log))
 
         assert "RustFrontend" in server.log
         assert_fails(500, "invalid_logits", "hi" + POISON)

@@ -5,6 +5,8 @@ from typing import Any
 
 # 0.29 and 0.30: gated activations look up their compiled op on every CPU, not only on PowerPC.
 GATED_ACTIVATION_OPS = ("silu_and_mul", "gelu_and_mul", "gelu_tanh_and_mul")
+# Up to 0.33, and from 0.34.
+CPU_OPS_MODULES = ("vllm._custom_ops", "vllm._cpu_ops")
 
 
 def filter_in_torch(cpu_worker: ModuleType) -> None:
@@ -28,5 +30,5 @@ def skip_adapters_on_prompt_rows(punica_cpu: ModuleType) -> None:
 
 
 def keep_convolution_weights(custom_ops: ModuleType) -> None:
-    """Before vLLM had `_cpu_ops`, a CPU with AVX-512 repacks them for a C++ kernel, if this name is there."""
+    """Up to 0.35, a CPU with AVX-512 repacks them for a C++ kernel, if this name is there."""
     vars(custom_ops).pop("causal_conv1d_weight_pack", None)

@@ -2,9 +2,12 @@
 
 import time
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING
 
 from vllm_safe_sampler.attach.seams import logger
+
+if TYPE_CHECKING:
+    from vllm.v1.request import Request
 
 LINES_PER_WINDOW = 10
 WINDOW_SECONDS = 10
@@ -17,7 +20,7 @@ class FaultLog:
         self._lines = 0
         self._skipped = 0
 
-    def write(self, request: Any, what: str, position: str, action: str, model_fault: bool) -> None:
+    def write(self, request: "Request", event: str, model_fault: bool) -> None:
         if (now := time.monotonic()) - self._window_start >= WINDOW_SECONDS:
             self._window_start, self._lines = now, 0
         if self._lines == LINES_PER_WINDOW:
@@ -29,10 +32,8 @@ class FaultLog:
         self._lines, self._skipped = self._lines + 1, 0
         # %r, because clients choose request ids and could forge lines with them.
         logger.warning(
-            "safe sampler: %s row at %s, %s (request %r, prompt length %d, adapter %r)%s",
-            what,
-            position,
-            action,
+            "safe sampler: %s (request %r, prompt length %d, adapter %r)%s",
+            event,
             request.request_id,
             request.num_prompt_tokens,
             request.lora_request and request.lora_request.lora_name,

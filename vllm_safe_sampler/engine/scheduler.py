@@ -171,6 +171,8 @@ class SafeScheduler(RetryingScheduler):
         tally.engine_rank = self.vllm_config.parallel_config.data_parallel_index
         tally.during_weight_update = step.report.during_weight_update
         output.num_nans_in_logits = self._packed(tally)
+        if step.report.refusal or self._has_rust_frontend:  # Which hides the message of a 500.
+            self._fault_log.write(step.request, output.stop_reason, model_fault=False)
         if self._has_rust_frontend:
             releases.explain_to_rust(output, is_bad_request=tally.error != messages.INVALID_LOGITS)
         # vLLM sends these with a request's first token, and counts its prompt tokens from them.
@@ -202,8 +204,8 @@ class SafeScheduler(RetryingScheduler):
 
     def _log(self, request: Request, verdict: Verdict, position: int, action: str) -> None:
         where = messages.position_name(position, request.num_prompt_tokens)
-        model_fault = verdict != Verdict.EMPTY
-        self._fault_log.write(request, verdict.name.lower(), where, action, model_fault)
+        event = f"{verdict.name.lower()} row at {where}, {action}"
+        self._fault_log.write(request, event, model_fault=verdict != Verdict.EMPTY)
 
 
 def _takes_output(request: Request | None) -> bool:

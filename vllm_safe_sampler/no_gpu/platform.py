@@ -12,7 +12,8 @@ from vllm_safe_sampler.no_gpu import interpreter
 
 interpreter.install()
 wrapt.register_post_import_hook(cpu_releases.filter_in_torch, "vllm.v1.worker.cpu_worker")
-wrapt.register_post_import_hook(cpu_releases.keep_convolution_weights, "vllm._custom_ops")
+for module in cpu_releases.CPU_OPS_MODULES:
+    wrapt.register_post_import_hook(cpu_releases.keep_convolution_weights, module)
 wrapt.register_post_import_hook(
     cpu_releases.skip_adapters_on_prompt_rows, "vllm.lora.punica_wrapper.punica_cpu"
 )
