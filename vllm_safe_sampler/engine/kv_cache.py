@@ -1,12 +1,18 @@
 """Keeps NaN in the caches from outliving the request that wrote it."""
 
-from vllm.v1.core.encoder_cache_manager import EncoderCacheManager
-from vllm.v1.core.kv_cache_manager import KVCacheManager
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
 from vllm.v1.kv_cache_interface import KVCacheConfig
-from vllm.v1.request import Request
 
 from vllm_safe_sampler.attach import releases
 from vllm_safe_sampler.attach.seams import adopt
+
+if TYPE_CHECKING:
+    from vllm.v1.core.encoder_cache_manager import EncoderCacheManager
+    from vllm.v1.core.kv_cache_manager import KVCacheManager
+    from vllm.v1.request import Request
 
 
 class _SettableConfig(KVCacheConfig):

@@ -1,21 +1,23 @@
 """Recomputes a request from its prompt and its good tokens, in the modes where that is safe."""
 
+from __future__ import annotations
+
 import math
 import time
 from typing import TYPE_CHECKING, Any
 from weakref import WeakKeyDictionary, WeakSet
 
 from typing_extensions import override
-from vllm.config.vllm import VllmConfig
 from vllm.sampling_params import SamplingParams
-from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.request import Request, RequestStatus
 
 from vllm_safe_sampler.attach.seams import UnprotectedError
 
 if TYPE_CHECKING:
+    from vllm.config.vllm import VllmConfig
     from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorBase_V1
+    from vllm.v1.core.sched.output import SchedulerOutput
 
 # Tokens without drafts after a request's first, second and last retry. A draft's NaN leaks to
 # the rows before it, so a draft that keeps doing that must not use up the retries and fail it.
@@ -51,7 +53,7 @@ def _fields_that_skip_caches() -> dict[str, int]:
     return fields
 
 
-def _hide_from_connector(connector: "KVConnectorBase_V1", retried: WeakSet[Request]) -> None:
+def _hide_from_connector(connector: KVConnectorBase_V1, retried: WeakSet[Request]) -> None:
     """A connector may hold a copy of the bad KV, and not every one obeys a request that skips."""
     lookup = connector.get_num_new_matched_tokens
 

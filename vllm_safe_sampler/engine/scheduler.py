@@ -1,17 +1,16 @@
 """Acts on the workers' reports: withholds faulty tokens, then retries or ends the request."""
 
+from __future__ import annotations
+
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 from weakref import WeakKeyDictionary
 
 import torch
 from typing_extensions import override
 from vllm import envs
-from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.engine import EngineCoreOutput, EngineCoreOutputs, FinishReason
-from vllm.v1.outputs import ModelRunnerOutput
-from vllm.v1.request import Request
 
 from vllm_safe_sampler import settings
 from vllm_safe_sampler.attach import releases
@@ -23,6 +22,11 @@ from vllm_safe_sampler.engine import kv_cache, transport
 from vllm_safe_sampler.engine.fault_log import FaultLog
 from vllm_safe_sampler.engine.retries import RetryingScheduler, retries_are_safe
 from vllm_safe_sampler.engine.rulings import Fault, History
+
+if TYPE_CHECKING:
+    from vllm.v1.core.sched.output import SchedulerOutput
+    from vllm.v1.outputs import ModelRunnerOutput
+    from vllm.v1.request import Request
 
 
 @dataclass

@@ -1,15 +1,13 @@
 """Start-up: refuse what would bypass us, then protect every rank and the scheduler."""
 
+from __future__ import annotations
+
 import json
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from vllm import envs
-from vllm.config.vllm import VllmConfig
-from vllm.v1.engine.core import EngineCore
-from vllm.v1.executor.abstract import Executor
-from vllm.v1.kv_cache_interface import KVCacheConfig
 
 from vllm_safe_sampler import settings
 from vllm_safe_sampler.attach import hooks, releases
@@ -17,6 +15,12 @@ from vllm_safe_sampler.attach.inspection import inspect_vllm
 from vllm_safe_sampler.attach.seams import UnprotectedError, adopt, logger, require_names
 from vllm_safe_sampler.contract.messages import wider_dtype
 from vllm_safe_sampler.worker import setup
+
+if TYPE_CHECKING:
+    from vllm.config.vllm import VllmConfig
+    from vllm.v1.engine.core import EngineCore
+    from vllm.v1.executor.abstract import Executor
+    from vllm.v1.kv_cache_interface import KVCacheConfig
 
 
 def create_engine_config(stock: Callable[..., VllmConfig], *args: Any, **kwargs: Any) -> VllmConfig:

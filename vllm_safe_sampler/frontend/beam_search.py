@@ -1,11 +1,12 @@
 """Offline beam search, where one failed beam would raise an IndexError for the whole batch."""
 
+from __future__ import annotations
+
 from collections.abc import Callable
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any
 
 from vllm.entrypoints.generate.beam_search.utils import BeamSearchOutput
-from vllm.outputs import CompletionOutput, RequestOutput
 
 from vllm_safe_sampler.contract.reports import Mark, total_mark
 from vllm_safe_sampler.frontend.offline import beam_step_handler, first_error, raise_if_strict
@@ -13,6 +14,7 @@ from vllm_safe_sampler.frontend.offline import beam_step_handler, first_error, r
 if TYPE_CHECKING:
     from vllm.entrypoints.generate.beam_search.utils import BeamSearchInstance
     from vllm.entrypoints.llm import LLM
+    from vllm.outputs import CompletionOutput, RequestOutput
 
 
 class MarkedBeamSearchOutput(BeamSearchOutput):
@@ -41,8 +43,8 @@ def beam_search(
 
 def step(
     stock: Callable[..., bool],
-    llm: "LLM",
-    instances_batch: list["BeamSearchInstance"],
+    llm: LLM,
+    instances_batch: list[BeamSearchInstance],
     *args: Any,
     **kwargs: Any,
 ) -> bool:

@@ -1,17 +1,22 @@
 """After a request fails, the server's own prompts tell whether its engine is broken."""
 
+from __future__ import annotations
+
 import asyncio
 import contextvars
 import itertools
 import uuid
 import weakref
+from typing import TYPE_CHECKING
 
 from vllm.sampling_params import SamplingParams
-from vllm.v1.engine.async_llm import AsyncLLM
 
 from vllm_safe_sampler.attach.seams import logger
 from vllm_safe_sampler.frontend.errors import InvalidLogitsError
 from vllm_safe_sampler.frontend.metrics import CANARY_FAILING
+
+if TYPE_CHECKING:
+    from vllm.v1.engine.async_llm import AsyncLLM
 
 # No word is in all of them, so that one bad embedding cannot condemn an engine.
 PROMPTS = ("The sky is blue", "Count to ten", "Good morning, friend")

@@ -1,11 +1,17 @@
 """Hands a failed request's good tokens to its reader, and then its error."""
 
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
 from typing_extensions import override
-from vllm.outputs import RequestOutput
 from vllm.v1.engine.async_llm import InputStreamError
 from vllm.v1.engine.output_processor import RequestOutputCollector
 
 from vllm_safe_sampler.frontend.errors import FaultError
+
+if TYPE_CHECKING:
+    from vllm.outputs import RequestOutput
 
 
 class FailingCollector(RequestOutputCollector):

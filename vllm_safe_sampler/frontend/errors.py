@@ -1,17 +1,21 @@
 """Our errors as exceptions, which `AsyncLLM` raises and vLLM's routes turn into replies."""
 
+from __future__ import annotations
+
 from collections.abc import Callable
 from http import HTTPStatus
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from vllm.exceptions import GenerationError, VLLMValidationError
-from vllm.outputs import RequestOutput
 
 from vllm_safe_sampler.contract.messages import (
     INVALID_LOGITS,
     INVALID_PARAMETERS,
     NO_ALLOWED_TOKEN,
 )
+
+if TYPE_CHECKING:
+    from vllm.outputs import RequestOutput
 
 
 class FaultError(GenerationError):

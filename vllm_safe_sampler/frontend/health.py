@@ -1,18 +1,22 @@
 """Hooks of `AsyncLLM`: its engines are protected, and its readiness includes their canaries."""
 
+from __future__ import annotations
+
 import asyncio
 import inspect
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from vllm.usage.usage_lib import UsageContext
-from vllm.v1.engine.async_llm import AsyncLLM
 from vllm.v1.engine.exceptions import EngineUnhealthyError
 
 from vllm_safe_sampler import settings
 from vllm_safe_sampler.attach.seams import UnprotectedError
 from vllm_safe_sampler.engine.startup import generates
 from vllm_safe_sampler.frontend.canary import Canary, engine_ranks, engine_status
+
+if TYPE_CHECKING:
+    from vllm.v1.engine.async_llm import AsyncLLM
 
 _SERVERS = (UsageContext.OPENAI_API_SERVER, UsageContext.OPENAI_BATCH_RUNNER)
 

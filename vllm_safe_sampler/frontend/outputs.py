@@ -1,5 +1,7 @@
 """Reads the engine's tallies: counts them, marks their outputs and fails their requests."""
 
+from __future__ import annotations
+
 import copy
 from collections import Counter
 from collections.abc import Callable
@@ -9,7 +11,6 @@ from typing_extensions import override
 from vllm import envs
 from vllm.outputs import CompletionOutput, RequestOutput
 from vllm.sampling_params import RequestOutputKind
-from vllm.v1.engine import EngineCoreOutput, EngineCoreRequest
 from vllm.v1.engine.output_processor import OutputProcessor, RequestState
 from vllm.v1.metrics.stats import IterationStats
 
@@ -23,6 +24,7 @@ from vllm_safe_sampler.frontend.reply import Reply, current_reply
 
 if TYPE_CHECKING:
     from vllm.engine.protocol import EngineClient
+    from vllm.v1.engine import EngineCoreOutput, EngineCoreRequest
     from vllm.v1.engine.output_processor import OutputProcessorOutput
 
 CompletionOutput.safe_sampler = None
@@ -40,7 +42,7 @@ def protect_output_processor(
 def note_serving_classes(
     stock: Callable[..., None],
     models: Any,
-    engine_client: "EngineClient",
+    engine_client: EngineClient,
     *args: Any,
     **kwargs: Any,
 ) -> None:
@@ -86,7 +88,7 @@ class SafeOutputProcessor(OutputProcessor):
         engine_core_timestamp: float | None = None,
         *args: Any,
         **kwargs: Any,
-    ) -> "OutputProcessorOutput":
+    ) -> OutputProcessorOutput:
         failing: list[FailingCollector] = []
         for output in engine_core_outputs:
             if output.num_nans_in_logits:

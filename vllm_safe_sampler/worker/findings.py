@@ -1,15 +1,20 @@
 """Scans weights whenever they change, and remembers what it found for later log lines."""
 
+from __future__ import annotations
+
 from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 from typing_extensions import override
-from vllm.lora.lora_model import LoRAModel
 from vllm.lora.request import LoRARequest
 from vllm.lora.worker_manager import WorkerLoRAManager
-from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 
 from vllm_safe_sampler.attach.seams import adopt, logger
 from vllm_safe_sampler.worker.weights import Finding, scan_lora, scan_model
+
+if TYPE_CHECKING:
+    from vllm.lora.lora_model import LoRAModel
+    from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 
 
 class WeightFindings:

@@ -1,16 +1,20 @@
 """Guards and samples in one kernel. Only a speed-up: without it, vLLM's own kernels sample."""
 
-from typing import Any
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 from typing_extensions import override
-from vllm.v1.worker.gpu.buffer_utils import UvaBackedTensor
 from vllm.v1.worker.gpu.sample.gumbel import gumbel_sample
 
 from vllm_safe_sampler.sampling import fused_reference, kernels
 from vllm_safe_sampler.sampling.rows import RowParams
 from vllm_safe_sampler.worker.sampler import SafeSampler
+
+if TYPE_CHECKING:
+    from vllm.v1.worker.gpu.buffer_utils import UvaBackedTensor
 
 
 def draws_as_stock_does(device: torch.device) -> bool:

@@ -1,19 +1,23 @@
 """A request whose parameters raise on a worker ends alone, and the engine lives."""
 
+from __future__ import annotations
+
 import copy
 from collections.abc import Iterator
 from types import ModuleType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from typing_extensions import override
 from vllm.sampling_params import SamplingParams
-from vllm.v1.core.sched.output import NewRequestData, SchedulerOutput
 from vllm.v1.worker.gpu.buffer_utils import StagedWriteTensor
 from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 
 from vllm_safe_sampler.contract import messages
 from vllm_safe_sampler.worker.parameters import require_usable
+
+if TYPE_CHECKING:
+    from vllm.v1.core.sched.output import NewRequestData, SchedulerOutput
 
 _HARMLESS = SamplingParams(temperature=0, max_tokens=1)
 # vLLM's tables are at most this many attributes away from the runner.

@@ -1,16 +1,21 @@
 """Turns a step's verdicts, once they are on the host, into reports for the engine."""
 
+from __future__ import annotations
+
 from collections import defaultdict
+from typing import TYPE_CHECKING
 
 import numpy as np
 from typing_extensions import override
-from vllm.v1.outputs import ModelRunnerOutput
 from vllm.v1.worker.gpu.async_utils import AsyncOutput
 
 from vllm_safe_sampler.contract.reports import StepReport
 from vllm_safe_sampler.contract.verdict import Verdict
 from vllm_safe_sampler.worker.prompt_logprobs import PromptVerdicts
 from vllm_safe_sampler.worker.speculation import BITS_PER_VERDICT
+
+if TYPE_CHECKING:
+    from vllm.v1.outputs import ModelRunnerOutput
 
 
 class ReportingOutput(AsyncOutput):

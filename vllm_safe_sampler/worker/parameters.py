@@ -3,11 +3,15 @@
 By then no one request could be blamed. Admission has ruled them all out, where it runs.
 """
 
+from __future__ import annotations
+
 import math
 import operator
 from itertools import chain
+from typing import TYPE_CHECKING
 
-from vllm.sampling_params import SamplingParams
+if TYPE_CHECKING:
+    from vllm.sampling_params import SamplingParams
 
 
 def require_usable(params: SamplingParams, vocab_size: int) -> None:

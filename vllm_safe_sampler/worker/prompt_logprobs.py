@@ -1,16 +1,20 @@
 """Verdicts for the rows behind prompt logprobs, which bypass the sampler."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 from typing_extensions import override
-from vllm.v1.worker.gpu.input_batch import InputBatch
 from vllm.v1.worker.gpu.sample.prompt_logprob import PromptLogprobsWorker
 
 from vllm_safe_sampler.contract.verdict import Verdict
+
+if TYPE_CHECKING:
+    from vllm.v1.worker.gpu.input_batch import InputBatch
 
 TensorFn = Callable[[torch.Tensor], torch.Tensor]
 
@@ -80,7 +84,7 @@ class SafePromptLogprobsWorker(PromptLogprobsWorker):
 
     def _keep(
         self,
-        guarded: "_GuardedLogits",
+        guarded: _GuardedLogits,
         batch: InputBatch,
         prompt_lens: np.ndarray,
         asking_slots: np.ndarray | None,

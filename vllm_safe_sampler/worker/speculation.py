@@ -1,16 +1,20 @@
 """Verdicts for steps that verify draft tokens."""
 
+from __future__ import annotations
+
 import inspect
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from typing_extensions import override
-from vllm.v1.worker.gpu.input_batch import InputBatch
-from vllm.v1.worker.gpu.sample.output import SamplerOutput
 from vllm.v1.worker.gpu.spec_decode.rejection_sampler import RejectionSampler
 
 from vllm_safe_sampler.attach import releases
 from vllm_safe_sampler.contract.verdict import Verdict
+
+if TYPE_CHECKING:
+    from vllm.v1.worker.gpu.input_batch import InputBatch
+    from vllm.v1.worker.gpu.sample.output import SamplerOutput
 
 # Batch-sharded sampling sums a request's rows into one int32, so each row gets its own bits.
 BITS_PER_VERDICT = 2
