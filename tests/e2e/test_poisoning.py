@@ -2,8 +2,10 @@
 
 import pytest
 
+import vllm_safe_sampler
 from scripts.harness.offline import engine, fault, generate
 from scripts.harness.soak import soak
+from scripts.harness.tiny import POISON
 
 pytestmark = pytest.mark.engine
 
@@ -32,3 +34,14 @@ def test_stale_nan_is_gone_before_a_block_is_used_again(tiny_llama, policy, back
         assert llm.collective_rpc(nans_by_block) == [[policy == "off", True]]
     if policy != "off":
         assert (output.token_ids, output.safe_sampler) == (tiny_llama.greedy("hello", 3), None)
+
+
+def test_poisonous_prompts_cannot_page_through_neighbours_that_were_preempted(tiny_llama):
+    # The poison comes after the shared block, and attention spreads its NaN back into it.
+    prompts = [f"A shared first block {POISON if i % 3 == 2 else i}" for i in range(24)]
+    with engine(tiny_llama.path, num_gpu_blocks_override=7, max_model_len=64) as llm:
+        outputs = generate(llm, prompts, 14)
+        retries = vllm_safe_sampler.stats(llm)["retries"]
+    for prompt, output in zip(prompts, outputs, strict=True):
+        assert output.token_ids == ([] if POISON in prompt else tiny_llama.greedy(prompt, 14))
+    assert (retries["healed"], retries["inherited"] > 0) == (0, True)

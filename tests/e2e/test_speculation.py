@@ -4,6 +4,7 @@ from unittest import mock
 
 import pytest
 
+import vllm_safe_sampler
 from scripts.harness.offline import engine, fault, generate
 from scripts.harness.tiny import POISON, VOCAB_SIZE
 from tests.support.releases import since
@@ -80,6 +81,21 @@ def test_accepted_drafts_before_an_empty_row_are_kept(llm, tiny_llama):
     assert output.stop_reason.startswith("no_allowed_token: at output position 3")
     params.max_tokens = 3
     assert llm.generate("hello", params, use_tqdm=False)[0].outputs[0].finish_reason == "length"
+
+
+@needs_good_drafts
+def test_a_stop_string_before_the_fault_in_one_step_is_no_failure(llm, tiny_llama):
+    from vllm import SamplingParams
+
+    tokens = tiny_llama.greedy("hello", 3)
+    stop = tiny_llama.tokenizer.decode(tokens[-1])
+    params = SamplingParams(temperature=0, allowed_token_ids=tokens, stop=[stop])
+    params._bad_words_token_ids = [[*tokens, token] for token in tokens]
+    before = vllm_safe_sampler.stats(llm)
+    (output,) = llm.generate("hello", params, use_tqdm=False)[0].outputs
+    after = vllm_safe_sampler.stats(llm)
+    assert (output.finish_reason, after["errors"]) == ("stop", before["errors"])
+    assert after["faults"]["empty"] == before["faults"]["empty"] + 1
 
 
 def test_nan_draft_logits_do_not_change_the_distribution(llm, tiny_llama):

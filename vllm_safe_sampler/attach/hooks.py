@@ -82,7 +82,7 @@ def _apply(needs: list[Need], enabled: Callable[[], bool], module: ModuleType) -
         owner = getattr(module, need.owner, None) if need.owner else module
         if owner and need.stand_in is not NO_STAND_IN and not hasattr(owner, need.name):
             setattr(owner, need.name, need.stand_in)
-        if not hasattr(owner, need.name):
+        if owner is None or not hasattr(owner, need.name):
             # `inspection` has read the source. This catches what other plugins have done since.
             if need.hook or not (need.since or need.is_speedup):
                 _missing.append(str(need))

@@ -89,36 +89,36 @@ class SafeOutputProcessor(OutputProcessor):
         *args: Any,
         **kwargs: Any,
     ) -> OutputProcessorOutput:
-        failing: list[FailingCollector] = []
-        for output in engine_core_outputs:
-            if output.num_nans_in_logits:
-                self._take_tally(output, failing)
+        marked = [self._take_tally(out) for out in engine_core_outputs if out.num_nans_in_logits]
         if self.canary_ids:
             self._process_canaries(engine_core_outputs, engine_core_timestamp)
         result = super().process_outputs(
             engine_core_outputs, engine_core_timestamp, *args, **kwargs
         )
-        for collector in failing:
-            collector.wake_reader()
+        for state in dict.fromkeys(marked):
+            if state is not None and state.has_failed:
+                self._report_failure(state)
         return result
 
-    def _take_tally(self, output: EngineCoreOutput, failing: list[FailingCollector]) -> None:
+    def _take_tally(self, output: EngineCoreOutput) -> MarkingState | None:
         if (state := self.request_states.get(output.request_id)) is None:  # Aborted.
-            return
+            return None
         state = adopt(state, MarkingState)
         if output.num_nans_in_logits != state.packed_tally:
             before = state.take_tally(output.num_nans_in_logits)
             for name in *FAULTS, *OUTCOMES, "repaired_steps":
                 self._count(name, getattr(state.tally, name) - getattr(before, name))
-            if error := state.tally.error:
-                self._count(error, 1)
-                failing += state.fail(errors.BY_NAME[error](output.stop_reason))
-                if error == INVALID_LOGITS and not state.tally.during_weight_update:
-                    self.on_invalid_logits(state.tally.engine_rank)
         # vLLM counts a request as corrupted if this is positive, which a healed one is not.
-        output.num_nans_in_logits = state.tally.repaired_steps + (
-            state.tally.error == INVALID_LOGITS
-        )
+        is_dead = state.tally.error == INVALID_LOGITS
+        output.num_nans_in_logits = state.tally.repaired_steps + is_dead
+        return state
+
+    def _report_failure(self, state: MarkingState) -> None:
+        self._count(str(state.tally.error), 1)
+        if state.tally.error == INVALID_LOGITS and not state.tally.during_weight_update:
+            self.on_invalid_logits(state.tally.engine_rank)
+        if state.queue is not None:
+            state.queue.wake_reader()
 
     def _process_canaries(self, outputs: list[EngineCoreOutput], timestamp: float | None) -> None:
         """Takes them apart from the rest, with request statistics that nobody records."""
@@ -142,6 +142,7 @@ class MarkingState(RequestState):
     safe_sampler_reply: Reply | None = None
     packed_tally = 0
     tally = Tally()
+    has_failed = False
 
     def take_tally(self, packed: int) -> Tally:
         """Returns the one before."""
@@ -151,21 +152,23 @@ class MarkingState(RequestState):
             reply.marks[first_choice + self.request_index] = mark
         return before
 
-    def fail(self, error: errors.FaultError) -> list[FailingCollector]:
-        """The collector to wake. The offline `LLM` has none, and `n > 1` requests share one."""
-        if reply := self.safe_sampler_reply:
-            reply.error = reply.error or error
-        if self.queue is None or isinstance(self.queue, FailingCollector):
-            return []
-        collector = adopt(self.queue, FailingCollector)
-        collector.set_up(error, final_only=self.output_kind == RequestOutputKind.FINAL_ONLY)
-        return [collector]
-
     @override
     def _new_completion_output(self, *args: Any, **kwargs: Any) -> CompletionOutput:
         output = super()._new_completion_output(*args, **kwargs)
         output.safe_sampler = self.tally.mark()
+        # Only here: a stop string in the good tokens may end a request before its error is read.
+        if output.finish_reason == "error" and self.tally.error:
+            self._fail(errors.BY_NAME[self.tally.error](output.stop_reason))
         return output
+
+    def _fail(self, error: errors.FaultError) -> None:
+        self.has_failed = True
+        if reply := self.safe_sampler_reply:
+            reply.error = reply.error or error
+        # The offline `LLM` has no collector, and the choices of one request share theirs.
+        if self.queue is not None and not isinstance(self.queue, FailingCollector):
+            final_only = self.output_kind == RequestOutputKind.FINAL_ONLY
+            adopt(self.queue, FailingCollector).set_up(error, final_only)
 
 
 def _forbid_repairs(request: EngineCoreRequest) -> None:
