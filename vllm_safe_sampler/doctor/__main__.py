@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import importlib.metadata
 import json
 import sys
 from collections.abc import Iterator
@@ -13,6 +14,8 @@ from rich.console import Console
 from rich.markup import escape
 
 from vllm_safe_sampler import flags
+from vllm_safe_sampler.attach import doctor_releases
+from vllm_safe_sampler.attach.table import TESTED_RELEASES
 from vllm_safe_sampler.doctor import display, isolation, probes
 from vllm_safe_sampler.doctor.diagnosis import Diagnosis, diagnose
 from vllm_safe_sampler.doctor.results import CannotRunError, Job, Probe, Progress
@@ -29,6 +32,7 @@ def main(argv: list[str] | None = None) -> int:
     stderr = Console(stderr=True)
     try:
         job = Job(_apply_flags(ours, vllm_args), _users_probes(ours), ours.against)
+        _check_vllm()
         with _progress(stderr) as progress:
             diagnosis = _diagnose(job, progress)
     except CannotRunError as error:
@@ -41,6 +45,16 @@ def main(argv: list[str] | None = None) -> int:
     else:
         display.show(Console(width=None if sys.stdout.isatty() else _UNWRAPPED), diagnosis)
     return HEALTHY if diagnosis.healthy else FAULT
+
+
+def _check_vllm() -> None:
+    tested = f"The tested releases are {TESTED_RELEASES}."
+    try:
+        missing, version = doctor_releases.missing_names(), importlib.metadata.version("vllm")
+    except ModuleNotFoundError as error:
+        raise CannotRunError(f"vLLM is not installed. {tested}") from error
+    if missing:
+        raise CannotRunError(f"vLLM {version} has no {', '.join(missing)}. {tested}")
 
 
 def _diagnose(job: Job, progress: Progress) -> Diagnosis:

@@ -3,12 +3,12 @@
 import argparse
 import dataclasses
 import functools
-from typing import Any, NoReturn
+from typing import NoReturn
 
 from vllm.engine.arg_utils import EngineArgs
-from vllm.entrypoints.common.cli_args import make_arg_parser
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 
+from vllm_safe_sampler.attach import doctor_releases
 from vllm_safe_sampler.doctor.results import CannotRunError, describe
 
 NUM_LOGPROBS = 5
@@ -48,7 +48,7 @@ def parse(vllm_args: list[str]) -> argparse.Namespace:
 def _parser() -> argparse.ArgumentParser:
     parser = _Parser()
     parser.add_argument("command")  # `--config` works only after a subcommand.
-    parser = make_arg_parser(parser)
+    parser = doctor_releases.moved(doctor_releases.CLI_ARGS, "make_arg_parser")(parser)
     parser.set_defaults(model=None)
     return parser
 
@@ -56,9 +56,9 @@ def _parser() -> argparse.ArgumentParser:
 def engine_args(args: argparse.Namespace) -> EngineArgs:
     return dataclasses.replace(
         _with_defaults(EngineArgs.from_cli_args(args), _LEFT_OUT),
-        worker_extension_cls=f"{__package__}.extension.Extension",
-        enforce_eager=True,  # Compiled code runs no hooks,
-        enable_prefix_caching=False,  # and nor do cached tokens.
+        worker_extension_cls="",  # vLLM would mix it into `worker.build_worker`, which is no class.
+        enforce_eager=True,  # Compiled code does not call each module's `forward`.
+        enable_prefix_caching=False,  # Cached tokens do not go through the model.
         async_scheduling=False,
         kv_offloading_size=None,
         max_logprobs=-1,
@@ -96,6 +96,6 @@ def _vocab_size(args: EngineArgs) -> int:
     return dataclasses.replace(args).create_model_config().get_vocab_size()
 
 
-def _with_defaults(args: EngineArgs, prefixes: tuple[str, ...]) -> Any:
-    kept = (it.name for it in dataclasses.fields(args) if not it.name.startswith(prefixes))
+def _with_defaults(args: EngineArgs, prefixes: tuple[str, ...]) -> EngineArgs:
+    kept = (field.name for field in dataclasses.fields(args) if not field.name.startswith(prefixes))
     return EngineArgs(**{name: getattr(args, name) for name in kept})

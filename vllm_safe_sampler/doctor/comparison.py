@@ -42,9 +42,11 @@ def _compare(answer: Answer, reference: Answer) -> Comparison:
         return Comparison(answer.probe, None, None, None, False, *loops)
     pairs = list(zip(answer.token_ids, reference.token_ids, strict=False))
     at = next((index for index, (a, b) in enumerate(pairs) if a != b), len(pairs))
-    token, other = (it.pieces[at] if at < len(it.pieces) else None for it in (answer, reference))
+    token, other = (
+        side.pieces[at] if at < len(side.pieces) else None for side in (answer, reference)
+    )
     near_tie = at < len(pairs) and all(
-        _is_tie(it.logprobs[at], *pairs[at]) for it in (answer, reference)
+        _is_tie(side.logprobs[at], *pairs[at]) for side in (answer, reference)
     )
     return Comparison(answer.probe, at, token, other, near_tie, *loops)
 

@@ -41,11 +41,11 @@ def _faults(
         elif answer.error:
             yield "request_error", f"Every module's output was finite, yet: {answer.error}"
     # After a near tie either side may wander into a loop, so one such case proves nothing.
-    alone = [it for it in comparisons if it.loops and not it.reference_loops]
+    alone = [pair for pair in comparisons if pair.loops and not pair.reference_loops]
     if (
         reference
         and _is_sound(reference)
-        and (len(alone) > 1 or any(not it.near_tie for it in alone))
+        and (len(alone) > 1 or any(not pair.near_tie for pair in alone))
     ):
         yield "loops", f"{_switch(examined, reference)}: it does not loop where this model does."
 
@@ -60,7 +60,7 @@ def _weight_faults(examined: Examination) -> Iterator[tuple[str, str]]:
         yield "missing_weights", f"The checkpoint lacks weights that its config expects. {cure}"
     if not (bad := examined.bad_weights):
         return
-    if examined.weights_beyond_dtype and not any(it.num_nans for it in bad):
+    if examined.weights_beyond_dtype and not any(weight.num_nans for weight in bad):
         yield (
             "weight_overflow",
             f"Serve with --dtype {examined.wider_dtype}: the checkpoint is sound, but "
@@ -76,26 +76,26 @@ def _weight_faults(examined: Examination) -> Iterator[tuple[str, str]]:
 
 def _activation_fault(examined: Examination, reference: Examination | None) -> tuple[str, str]:
     faulty = examined.faulty_answers
-    outputs = [it.first_bad_output for it in faulty if it.first_bad_output]
+    outputs = [answer.first_bad_output for answer in faulty if answer.first_bad_output]
     first, wider = outputs[0], examined.wider_dtype
     if all(answer.healed for answer in faulty):
         return "transient", (
             f"Test the hardware of rank {first.ranks[0]}: the fault in {first.module} was gone "
             "when the same tokens were computed again."
         )
-    if all((it.position or 0) >= examined.trained_length for it in outputs):
+    if all((output.position or 0) >= examined.trained_length for output in outputs):
         return "context_length", (
             f"Serve with --max-model-len {examined.trained_length}: the model fails only beyond "
             "the length that it was made for."
         )
     if reference and _is_sound(reference):
-        overflow = examined.dtype == "float16" and reference.model == examined.model
+        overflow = wider and reference.model == examined.model
         cause = "overflow" if overflow else "activations"
         return cause, f"{_switch(examined, reference)}: there, every probe stayed finite."
     tried_wider = (
         reference and reference.faulty_answers and reference.dtype_max > examined.dtype_max
     )
-    if examined.dtype == "float16" and not tried_wider:
+    if wider and not tried_wider:
         return "overflow", (
             f"Serve with --dtype {wider}: float16 ends at 65,504, and the weights are sound but "
             f"{first.module} is not finite. Add --against {wider} to confirm it."
@@ -106,16 +106,16 @@ def _activation_fault(examined: Examination, reference: Examination | None) -> t
         step = f"Try --against the checkpoint from before {examined.quantization} quantisation"
     elif first.module_type.endswith("Attention"):
         step = "Try another --attention-backend"
-    elif wider and not tried_wider:
-        step = f"Try --dtype {wider}"
+    elif examined.dtype == "bfloat16" and not tried_wider:
+        step = "Try --dtype float32"  # For its precision: the range is the same.
     else:
         step = "Try another checkpoint of this model, and if it fails too, report this to vLLM"
     return "activations", f"{step}: the weights are finite, and {first.module} is not."
 
 
 def _when_healthy(examined: Examination, reference: Examination | None) -> str:
-    tightest = min(examined.layers, key=lambda it: it.headroom or examined.dtype_max)
-    if examined.dtype == "float16" and tightest.headroom and tightest.headroom < LOW_HEADROOM:
+    tightest = min(examined.layers, key=lambda layer: layer.headroom or examined.dtype_max)
+    if examined.wider_dtype and tightest.headroom and tightest.headroom < LOW_HEADROOM:
         return (
             f"Prefer --dtype {examined.wider_dtype}: no probe failed, but {tightest.module} "
             f"reached {1 / tightest.headroom:.0%} of float16's maximum, and a prompt may pass it."

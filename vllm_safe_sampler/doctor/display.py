@@ -13,7 +13,7 @@ from rich.text import Text
 from vllm_safe_sampler.contract.messages import position_name
 from vllm_safe_sampler.doctor.comparison import Comparison
 from vllm_safe_sampler.doctor.diagnosis import LOW_HEADROOM, Diagnosis
-from vllm_safe_sampler.doctor.results import Answer, BadOutput, Examination, Layer
+from vllm_safe_sampler.doctor.results import Answer, BadOutput, BadWeight, Examination, Layer
 
 _MAX_LISTED, _MAX_QUOTED, _BAR_WIDTH = 10, 36, 20
 _FLOAT16_MAX = 65_504
@@ -21,13 +21,15 @@ _FLOAT16_MAX = 65_504
 
 def as_json(value: Any) -> Any:
     """The `default` of `json.dumps`."""
-    fields = (it.name for it in dataclasses.fields(value) if not it.metadata.get("internal"))
+    fields = (
+        field.name for field in dataclasses.fields(value) if not field.metadata.get("internal")
+    )
     return {name: getattr(value, name) for name in fields}
 
 
 def plain(text: str, style: str = "") -> Text:
     """Names and answers come from the checkpoint: nothing in them may drive the terminal."""
-    safe = (it if it.isprintable() or it == "\n" else ascii(it)[1:-1] for it in text)
+    safe = (char if char.isprintable() or char == "\n" else ascii(char)[1:-1] for char in text)
     return Text("".join(safe), style)
 
 
@@ -60,10 +62,7 @@ def _title(run: Examination) -> str:
 
 
 def _weights(run: Examination) -> Iterator[RenderableType]:
-    bad = [
-        f"rank {it.rank}{f', adapter {it.adapter!r}' if it.adapter else ''}: {it.description}"
-        for it in run.bad_weights
-    ]
+    bad = list(map(_bad_weight, run.bad_weights))
     missing = [f"not in the checkpoint: {name}" for name in run.missing_weights or ()]
     for lines in missing, bad:
         yield from (plain(line, "red") for line in lines[:_MAX_LISTED])
@@ -73,6 +72,11 @@ def _weights(run: Examination) -> Iterator[RenderableType]:
         yield plain("this loader does not say whether any are missing", "yellow")
     if not bad and not missing:
         yield plain("all finite" if run.missing_weights is None else "all finite, and none missing")
+
+
+def _bad_weight(weight: BadWeight) -> str:
+    adapter = f", adapter {weight.adapter!r}" if weight.adapter else ""
+    return f"rank {weight.rank}{adapter}: {weight.description}"
 
 
 def _probes(run: Examination) -> Iterator[RenderableType]:
@@ -113,7 +117,7 @@ def _chart(run: Examination, block: str) -> Iterator[RenderableType]:
 
 def _peak(run: Examination, whose: str) -> Iterator[RenderableType]:
     if all(layer.is_finite for layer in run.layers):
-        highest = max(run.layers, key=lambda it: it.peak)
+        highest = max(run.layers, key=lambda layer: layer.peak)
         beyond = " float16 cannot hold that." * (highest.peak > _FLOAT16_MAX)
         yield plain(f"{whose} peak, {_number(highest.peak)}, is in {highest.module}.{beyond}")
 
@@ -132,26 +136,30 @@ def _against(reference: Examination, comparisons: list[Comparison]) -> Iterator[
     if reference.bad_weights or reference.missing_weights:
         yield from _weights(reference)
     table = _table("probe", Column("result", overflow="fold"))
-    for it, answer in zip(comparisons, reference.answers, strict=True):
-        notes = [_parting(it)]
-        if it.loops and it.reference_loops:
+    for comparison, answer in zip(comparisons, reference.answers, strict=True):
+        notes = [_parting(comparison)]
+        if comparison.loops and comparison.reference_loops:
             notes.append("both loop")
-        elif it.loops or it.reference_loops:
-            notes.append(f"only the {'model' if it.loops else 'reference'} loops")
+        elif comparison.loops or comparison.reference_loops:
+            notes.append(f"only the {'model' if comparison.loops else 'reference'} loops")
         if answer.first_bad_output:
             bad = _first_bad(answer.first_bad_output, answer.prompt_length)
             notes.append(f"the reference has its {bad}")
-        table.add_row(it.probe, plain("; ".join(notes)))
+        table.add_row(comparison.probe, plain("; ".join(notes)))
     yield table
     yield from _peak(reference, "The reference's")
 
 
-def _parting(it: Comparison) -> str:
-    if it.parts_at is None:
+def _parting(comparison: Comparison) -> str:
+    if comparison.parts_at is None:
         return "the same tokens"
-    ours, theirs = ("nothing" if x is None else _quoted(x) for x in (it.token, it.reference_token))
-    tie = ", a near tie" if it.near_tie else ""
-    return f"parts at output position {it.parts_at}: {ours} where the reference has {theirs}{tie}"
+    ours, theirs = (
+        "nothing" if token is None else _quoted(token)
+        for token in (comparison.token, comparison.reference_token)
+    )
+    tie = ", a near tie" if comparison.near_tie else ""
+    position = f"output position {comparison.parts_at}"
+    return f"parts at {position}: {ours} where the reference has {theirs}{tie}"
 
 
 def _table(*columns: Column | str) -> Table:

@@ -3,13 +3,17 @@
 import asyncio
 import dataclasses
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import TypeVar
 
 import torch
+from vllm.config import ModelConfig
+from vllm.outputs import RequestOutput
 from vllm.usage.usage_lib import UsageContext
 from vllm.v1.engine.llm_engine import LLMEngine
 from vllm.v1.executor import Executor
 
+from vllm_safe_sampler.attach import releases
+from vllm_safe_sampler.contract.messages import wider_dtype
 from vllm_safe_sampler.doctor import arguments, probes
 from vllm_safe_sampler.doctor.comparison import loop_length
 from vllm_safe_sampler.doctor.rendering import Rendered, Renderer, parse_body
@@ -24,6 +28,9 @@ from vllm_safe_sampler.doctor.results import (
     Progress,
 )
 from vllm_safe_sampler.doctor.tracer import keep_highest
+from vllm_safe_sampler.doctor.worker import RankNotes, use_doctor_workers
+
+T = TypeVar("T")
 
 
 def examine(job: Job, progress: Progress) -> Examination:
@@ -43,6 +50,9 @@ def examine(job: Job, progress: Progress) -> Examination:
         raise CannotRunError(f"{name} is not a model that generates text")
     if config.model_config.skip_tokenizer_init:
         raise CannotRunError("the probes need a tokenizer: leave out --skip-tokenizer-init")
+    if cause := releases.why_v1_runner(config):
+        raise CannotRunError(f"this vLLM picks its V1 model runner because of {cause}")
+    use_doctor_workers(config)
 
     progress(f"Loading {name} in {_name(config.model_config.dtype)}", None)
     executor_class = Executor.get_class(config)
@@ -57,18 +67,19 @@ def examine(job: Job, progress: Progress) -> Examination:
         engine.engine_core.shutdown()
 
 
-def _built_in(engine: Any) -> list[Probe]:
+def _built_in(engine: LLMEngine) -> list[Probe]:
     on_cpu = engine.vllm_config.device_config.device_type == "cpu"
     return probes.built_in(engine.get_tokenizer(), engine.model_config.max_model_len, on_cpu)
 
 
 async def _run(
-    engine: Any, renderer: Renderer, tried: list[Probe], job: Job, progress: Progress
-) -> dict[str, Any]:
+    engine: LLMEngine, renderer: Renderer, tried: list[Probe], job: Job, progress: Progress
+) -> dict[str, RequestOutput]:
     """The user's request runs by itself, and then the built-in probes as one batch."""
-    outputs: dict[str, Any] = {}
+    outputs: dict[str, RequestOutput] = {}
     for is_users, label in (True, "Running your request"), (False, "Running short and long probes"):
-        batch = [r for it in tried if it.is_users == is_users for r in await renderer.render(it)]
+        chosen = [probe for probe in tried if probe.is_users == is_users]
+        batch = [request for probe in chosen for request in await renderer.render(probe)]
         if job.against is not None:
             for request in batch:
                 request.params.logprobs = arguments.NUM_LOGPROBS
@@ -77,23 +88,31 @@ async def _run(
 
 
 def _generate(
-    engine: Any, batch: list[Rendered], progress: Callable[[float], None]
-) -> dict[str, Any]:
+    engine: LLMEngine, batch: list[Rendered], progress: Callable[[float], None]
+) -> dict[str, RequestOutput]:
     """Each request's output, under the id by which the workers know it."""
     ids = {
-        it.name: engine.add_request(it.name, it.prompt, it.params, lora_request=it.adapter)
-        for it in batch
+        request.name: engine.add_request(
+            request.name, request.prompt, request.params, lora_request=request.adapter
+        )
+        for request in batch
     }
-    outputs: dict[str, Any] = {}
+    outputs: dict[str, RequestOutput] = {}
     while engine.has_unfinished_requests():
-        num_steps = max((len(it.outputs[0].token_ids) for it in outputs.values()), default=0)
-        progress(num_steps / max(it.params.max_tokens for it in batch))
+        num_steps = max(
+            (len(output.outputs[0].token_ids) for output in outputs.values()), default=0
+        )
+        progress(num_steps / max(request.params.max_tokens for request in batch))
         outputs |= {output.request_id: output for output in engine.step()}
     return {request_id: outputs[name] for name, request_id in ids.items()}
 
 
 def _gather(
-    engine: Any, name: str, outputs: dict[str, Any], ranks: list[Any], tried: list[Probe]
+    engine: LLMEngine,
+    name: str,
+    outputs: dict[str, RequestOutput],
+    ranks: list[RankNotes],
+    tried: list[Probe],
 ) -> Examination:
     model_config = engine.model_config
     layers: dict[str, Layer] = {}
@@ -102,18 +121,17 @@ def _gather(
             keep_highest(layers, layer)
     missing = [rank.missing_weights for rank in ranks]
     has_bfloat16 = all(rank.has_bfloat16 for rank in ranks)
-    wider = {"float16": "bfloat16" if has_bfloat16 else "float32", "bfloat16": "float32"}
     return Examination(
         model=name,
         dtype=_name(model_config.dtype),
         dtype_max=torch.finfo(model_config.dtype).max,
-        wider_dtype=wider.get(_name(model_config.dtype)),
+        wider_dtype=wider_dtype(model_config.dtype, has_bfloat16),
         quantization=model_config.quantization,
         kv_cache_dtype=engine.vllm_config.cache_config.cache_dtype,
         trained_length=_trained_length(model_config),
         num_ranks=len(ranks),
         bad_weights=_unique(rank.bad_weights for rank in ranks),
-        missing_weights=None if None in missing else _unique(missing),
+        missing_weights=None if None in missing else _unique(filter(None, missing)),
         weights_beyond_dtype=_unique(rank.weights_beyond_dtype for rank in ranks),
         answers=[_answer(output, _first_bad(key, ranks)) for key, output in outputs.items()],
         layers=list(layers.values()),
@@ -121,21 +139,21 @@ def _gather(
     )
 
 
-def _trained_length(model_config: Any) -> int:
+def _trained_length(model_config: ModelConfig) -> int:
     """The longest context that vLLM would allow without VLLM_ALLOW_LONG_MAX_MODEL_LEN."""
     return model_config.get_and_verify_max_len(-1)
 
 
-def _first_bad(request_id: str, ranks: list[Any]) -> BadOutput | None:
+def _first_bad(request_id: str, ranks: list[RankNotes]) -> BadOutput | None:
     sightings = [rank.sightings[request_id] for rank in ranks if request_id in rank.sightings]
     if not sightings:
         return None
-    first = min(sightings, key=lambda it: (it.when, it.output.position or 0))
-    seen_on = [rank for it in sightings if it.when == first.when for rank in it.output.ranks]
+    first = min(sightings, key=lambda seen: (seen.when, seen.output.position or 0))
+    seen_on = [rank for seen in sightings if seen.when == first.when for rank in seen.output.ranks]
     return dataclasses.replace(first.output, ranks=seen_on)
 
 
-def _answer(output: Any, first_bad: BadOutput | None) -> Answer:
+def _answer(output: RequestOutput, first_bad: BadOutput | None) -> Answer:
     (completion,) = output.outputs
     token_ids, steps = list(completion.token_ids), list(completion.logprobs or ())
     error = str(completion.stop_reason) if completion.finish_reason == "error" else None
@@ -149,12 +167,14 @@ def _answer(output: Any, first_bad: BadOutput | None) -> Answer:
         healed=bool(mark and not mark["repaired_steps"] and not error),
         loop_length=None if first_bad else loop_length(token_ids),
         first_bad_output=first_bad,
-        pieces=[step[it].decoded_token or "" for it, step in zip(token_ids, steps, strict=False)],
-        logprobs=[{token: it.logprob for token, it in step.items()} for step in steps],
+        pieces=[
+            step[token].decoded_token or "" for token, step in zip(token_ids, steps, strict=False)
+        ],
+        logprobs=[{token: entry.logprob for token, entry in step.items()} for step in steps],
     )
 
 
-def _unique(lists: Iterable[list[Any]]) -> list[Any]:
+def _unique(lists: Iterable[list[T]]) -> list[T]:
     return list(dict.fromkeys(item for items in lists for item in items))
 
 

@@ -11,8 +11,8 @@ import signal
 import tempfile
 import traceback
 from multiprocessing.connection import Connection
+from multiprocessing.process import BaseProcess
 from pathlib import Path
-from typing import Any
 
 from vllm_safe_sampler.doctor.results import CannotRunError, Examination, Job, Progress, describe
 
@@ -45,7 +45,7 @@ def examine(job: Job, progress: Progress) -> Examination:
 
 
 def _relay(
-    receiver: Connection, child: Any, progress: Progress
+    receiver: Connection, child: BaseProcess, progress: Progress
 ) -> Examination | CannotRunError | str | None:
     # Forked workers inherit the pipe, so it may stay open after the child has died.
     while receiver.poll(0.5) or child.is_alive():

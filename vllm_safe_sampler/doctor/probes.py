@@ -1,9 +1,12 @@
 """The prompts that the doctor tries on every model."""
 
 import random
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from vllm_safe_sampler.doctor.results import Probe
+
+if TYPE_CHECKING:
+    from vllm.tokenizers import TokenizerLike
 
 _NEW_TOKENS, _NEW_TOKENS_AFTER_LONG, _NEW_TOKENS_AFTER_USERS = 48, 8, 128
 _LONGEST_ON_GPU, _LONGEST_ON_CPU = 32_768, 1024
@@ -27,7 +30,7 @@ def from_prompt(text: str) -> Probe:
     return Probe("prompt", _greedy(text), is_users=True, max_tokens=_NEW_TOKENS_AFTER_USERS)
 
 
-def built_in(tokenizer: Any, max_model_len: int, on_cpu: bool) -> list[Probe]:
+def built_in(tokenizer: "TokenizerLike", max_model_len: int, on_cpu: bool) -> list[Probe]:
     prompts = {name: tokenizer.encode(text) for name, text in _SHORT.items()}
     if isinstance(getattr(tokenizer, "chat_template", None), str):
         # A template's special tokens often give the largest activations of all.

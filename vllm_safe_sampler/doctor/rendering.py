@@ -1,29 +1,30 @@
 """From request bodies to prompts and sampling parameters, by the server's own code."""
 
 import argparse
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
 from vllm.entrypoints.openai.completion.protocol import CompletionRequest
 from vllm.entrypoints.serve.utils.api_utils import get_max_tokens
 from vllm.exceptions import VLLMClientError
+from vllm.inputs import EngineInput
 from vllm.lora.request import LoRARequest
-from vllm.renderers.chat_utils.chat_template import load_chat_template
 from vllm.renderers.online_renderer import OnlineRenderer
-from vllm.renderers.types import ChatTemplateConfig
-from vllm.sampling_params import RequestOutputKind
+from vllm.sampling_params import RequestOutputKind, SamplingParams
+from vllm.v1.engine.llm_engine import LLMEngine
 
+from vllm_safe_sampler.attach import doctor_releases
 from vllm_safe_sampler.doctor.results import CannotRunError, Probe, describe
 
 
 class Rendered(NamedTuple):
     name: str
-    prompt: Any
-    params: Any
+    prompt: EngineInput
+    params: SamplingParams
     adapter: LoRARequest | None
 
 
-def parse_body(probe: Probe) -> Any:
+def parse_body(probe: Probe) -> ChatCompletionRequest | CompletionRequest:
     request_class = ChatCompletionRequest if "messages" in probe.body else CompletionRequest
     try:
         return request_class.model_validate(probe.body)
@@ -32,27 +33,19 @@ def parse_body(probe: Probe) -> Any:
 
 
 class Renderer:
-    def __init__(self, engine: Any, args: argparse.Namespace) -> None:
+    def __init__(self, engine: LLMEngine, args: argparse.Namespace) -> None:
         self._model_config = engine.model_config
         self._adapters = {
-            it.name: LoRARequest(it.name, number, it.path)
-            for number, it in enumerate(args.lora_modules or (), start=1)
+            lora.name: LoRARequest(lora.name, number, lora.path)
+            for number, lora in enumerate(args.lora_modules or (), start=1)
         }
-        engine.renderer.set_chat_template_config(
-            ChatTemplateConfig(
-                chat_template=load_chat_template(args.chat_template),
-                chat_template_content_format=args.chat_template_content_format,
-                trust_request_chat_template=args.trust_request_chat_template,
-                default_chat_template_kwargs=args.default_chat_template_kwargs,
-                reasoning_effort_map=args.reasoning_effort_map,
-            )
-        )
         self._online = OnlineRenderer(
             engine.model_config,
             engine.renderer,
             request_logger=None,
             enable_auto_tools=args.enable_auto_tool_choice,
             tool_parser=args.tool_call_parser,
+            **doctor_releases.configure_chat(engine.renderer, args),
         )
 
     async def render(self, probe: Probe) -> list[Rendered]:
@@ -81,7 +74,12 @@ class Renderer:
             for number, prompt in enumerate(prompts, start=1)
         ]
 
-    def _params(self, request: Any, prompt: Any, asked: int | None) -> Any:
+    def _params(
+        self,
+        request: ChatCompletionRequest | CompletionRequest,
+        prompt: EngineInput,
+        asked: int | None,
+    ) -> SamplingParams:
         defaults = self._model_config.get_diff_sampling_param()
         asked = asked or getattr(request, "max_completion_tokens", None) or request.max_tokens
         length = len(prompt.get("decoder_prompt", prompt)["prompt_token_ids"])

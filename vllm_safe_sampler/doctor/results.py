@@ -90,7 +90,7 @@ class Examination:
     model: str
     dtype: str
     dtype_max: float
-    wider_dtype: str | None  # The next one up that this device has.
+    wider_dtype: str | None  # What to try on this device, if the dtype is one that overflows.
     quantization: str | None
     kv_cache_dtype: str
     trained_length: int

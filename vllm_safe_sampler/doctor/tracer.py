@@ -1,18 +1,20 @@
 """On a worker: watches the output of every module, in every step."""
 
-import contextlib
 import functools
 import math
 import re
 from collections import defaultdict
 from collections.abc import Callable
-from typing import Any, NamedTuple
-from unittest import mock
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch.utils._pytree import tree_leaves
 
+from vllm_safe_sampler.doctor.patches import Patches
 from vllm_safe_sampler.doctor.results import BadOutput, Layer
+
+if TYPE_CHECKING:
+    from vllm.v1.worker.gpu.input_batch import InputBatch
 
 _LAYER = re.compile(r".*?\.\d+(?=\.|$)")
 
@@ -27,27 +29,28 @@ class Tracer:
         self.sightings: dict[str, Sighting] = {}  # The first for each request.
         self.layers: dict[str, Layer] = {}
         self._dtype, self._rank, self._stage = dtype, rank, stage
-        self._batch: Any = None
+        self._batch: InputBatch | None = None
         self._step = self._call = 0
         # -inf is an overflow if NaN follows in the same step, and a mask if none does.
         self._minus_infs: dict[str, dict[str, Sighting]] = {}
         self._masks: set[str] = set()
         self._overflowed = False
         self._running = [""]
-        self._patches = contextlib.ExitStack()
+        self._patches = Patches()
         names = defaultdict(list)
         for name, module in model.named_modules(remove_duplicate=False):
             names[module].append(name)
         del names[model]
         for module, aliases in names.items():
             # Not a forward hook: vLLM calls the `forward` of some modules directly.
-            traced = mock.patch.object(module, "forward", self._traced(module, aliases))
-            self._patches.enter_context(traced)
+            self._patches.replace(module, "forward", self._traced(module, aliases))
 
     def stop(self) -> None:
         self._patches.close()
 
-    def follow(self, prepare_inputs: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def follow(
+        self, prepare_inputs: Callable[..., "InputBatch"], *args: Any, **kwargs: Any
+    ) -> "InputBatch":
         """Wraps the runner's method, to learn whose token each row of this step is."""
         if not self._overflowed:
             self._masks.update(self._minus_infs)
@@ -63,7 +66,7 @@ class Tracer:
         def traced(*args: Any, **kwargs: Any) -> Any:
             # Layers share some modules, such as the rotary embedding: name it after its caller.
             caller = f"{self._running[-1]}."
-            name = next((it for it in aliases if it.startswith(caller)), aliases[0])
+            name = next((alias for alias in aliases if alias.startswith(caller)), aliases[0])
             self._running.append(name)
             output = forward(*args, **kwargs)
             self._running.pop()
@@ -72,7 +75,7 @@ class Tracer:
 
         return traced
 
-    def _observe(self, name: str, module: torch.nn.Module, output: Any) -> None:
+    def _observe(self, name: str, module: torch.nn.Module, output: object) -> None:
         if self._batch is None:
             return
         self._call += 1
@@ -93,7 +96,7 @@ class Tracer:
     ) -> None:
         if match := _LAYER.match(name):
             layer = match.group()
-        elif any(isinstance(it, torch.nn.ModuleList) for it in module.modules()):
+        elif any(isinstance(child, torch.nn.ModuleList) for child in module.modules()):
             return  # It holds the layers, and only passes on what they gave.
         else:
             layer = name
@@ -123,6 +126,7 @@ class Tracer:
     def _first_bad_rows(self, tensor: torch.Tensor) -> dict[str, tuple[int | None, torch.Tensor]]:
         """For each request that has one: the token's position, and its part of the tensor."""
         batch = self._batch
+        assert batch is not None
         if batch.num_tokens_after_padding in tensor.shape[:-1]:
             tokens = torch.arange(batch.num_tokens)
             rows = tensor.movedim(tensor.shape.index(batch.num_tokens_after_padding), 0)
