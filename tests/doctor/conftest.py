@@ -1,24 +1,69 @@
+import contextlib
+import io
 import json
+import operator
 import os
-from unittest import mock
 
 import pytest
 
+from vllm_safe_sampler.attach import hooks
+from vllm_safe_sampler.doctor import __main__ as command
+from vllm_safe_sampler.doctor import isolation, probes
 
-@pytest.fixture
-def doctor(monkeypatch, capsys):
-    """The command with `--json`, but with its engines in this process, where they start fast."""
-    from vllm_safe_sampler.doctor import __main__ as command
-    from vllm_safe_sampler.doctor import examination, isolation, probes
+
+@pytest.fixture(scope="session")
+def run_command(tmp_path_factory):
+    """Returns the exit code, standard output and standard error."""
+
+    def run(*args):
+        environment, stderr = dict(os.environ), io.StringIO()
+        printed = tmp_path_factory.mktemp("doctor") / "stdout"  # vLLM asks for its descriptor.
+        try:
+            with (
+                printed.open("w") as stdout,
+                contextlib.redirect_stdout(stdout),
+                contextlib.redirect_stderr(stderr),
+            ):
+                code = command.main(list(map(str, args)))
+        finally:  # Our flags and vLLM's CPU platform write variables.
+            for name in os.environ.keys() - environment.keys():
+                del os.environ[name]
+            os.environ.update(environment)
+        return code, printed.read_text(), stderr.getvalue()
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def run_in_process(run_command):
+    """As `run_command`, but without the child processes, each of which would import vLLM anew."""
+    from vllm.model_executor.models import registry
+    from vllm.v1.attention.selector import _cached_get_attn_backend
+
+    from vllm_safe_sampler.doctor import examination
+
+    def run(*args):
+        hooks.arm()  # vLLM loads plugins once a process, and the first engine may have been `off`.
+        _cached_get_attn_backend.cache_clear()  # An earlier engine may have chosen another.
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(isolation, "examine", examination.examine)
+            patch.setattr(registry, "_run_in_subprocess", operator.call)
+            return run_command(*args)
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def doctor(run_in_process):
+    """Returns the exit code and the JSON report of an examination with short answers."""
 
     def run(*args, new_tokens=3):
-        monkeypatch.setattr(probes, "_NEW_TOKENS", new_tokens)
-        monkeypatch.setattr(probes, "_NEW_TOKENS_AFTER_LONG", 2)
-        monkeypatch.setattr(probes, "_NEW_TOKENS_AFTER_USERS", 5)
-        with mock.patch.dict(os.environ):
-            code = command.main([*map(str, args), "--kv-cache-memory-bytes=4M", "--json"])
-        printed = capsys.readouterr().out  # vLLM's log is in it too, here.
-        return code, json.loads(printed[printed.rindex('{\n  "healthy"') :])
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(probes, "_NEW_TOKENS", new_tokens)
+            patch.setattr(probes, "_NEW_TOKENS_AFTER_LONG", 2)
+            patch.setattr(probes, "_NEW_TOKENS_AFTER_USERS", 5)
+            code, stdout, stderr = run_in_process(*args, "--kv-cache-memory-bytes=4M", "--json")
+        assert code != command.COULD_NOT_RUN, stderr
+        return code, json.loads(stdout)
 
-    monkeypatch.setattr(isolation, "examine", examination.examine)
     return run

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from vllm_safe_sampler.contract.messages import wider_dtype
 from vllm_safe_sampler.doctor.comparison import loop_length
 from vllm_safe_sampler.doctor.results import Answer, BadOutput, BadWeight, Examination, Layer
 
@@ -37,7 +38,7 @@ def examination(*answers, dtype="float16", **changes):
         model="tiny",
         dtype=dtype,
         dtype_max=65_504 if dtype == "float16" else 3.4e38,
-        wider_dtype={"float16": "bfloat16", "bfloat16": "float32"}.get(dtype),
+        wider_dtype=wider_dtype(dtype, has_bfloat16=True),
         quantization=None,
         kv_cache_dtype="auto",
         trained_length=100,

@@ -1,26 +1,30 @@
 """Exit code 2: everything that keeps the doctor from running has a plain message."""
 
+import importlib.metadata
+import importlib.util
 import json
-import os
+import shutil
 import subprocess
 import sys
-from unittest import mock
+from pathlib import Path
 
 import pytest
 
 from tests.models import checkpoints
-from vllm_safe_sampler.doctor import isolation
-from vllm_safe_sampler.doctor.__main__ import _read_body, main
+from tests.support.releases import is_since
+from vllm_safe_sampler.attach.table import TESTED_RELEASES
+from vllm_safe_sampler.doctor.__main__ import _read_body
+
+
+def reason(result):
+    code, _, stderr = result
+    assert code == 2
+    return stderr.partition("The doctor could not run: ")[2]
 
 
 @pytest.fixture
-def refusal(capsys):
-    def run(*args):
-        with mock.patch.dict(os.environ):
-            assert main(list(map(str, args))) == 2
-        return capsys.readouterr().err.partition("The doctor could not run: ")[2]
-
-    return run
+def refusal(run_command):
+    return lambda *args: reason(run_command(*args))
 
 
 @pytest.mark.parametrize(
@@ -56,6 +60,23 @@ def test_the_servers_config_file(refusal, tmp_path):
     assert "one of repair, strict, off" in refusal("model", "--config", tmp_path / "serve.yaml")
 
 
+def test_a_vllm_that_has_lost_a_name(refusal, tmp_path, monkeypatch):
+    installed, copy = Path(importlib.util.find_spec("vllm").origin).parent, tmp_path / "vllm"
+    shutil.copytree(installed / "renderers", copy / "renderers")
+    for entry in installed.iterdir():
+        if entry.name != "renderers":
+            (copy / entry.name).symlink_to(entry)
+    source = copy / "renderers" / "online_renderer.py"
+    source.write_text(source.read_text().replace("def render_chat(", "def render_messages("))
+    spec = importlib.util.spec_from_file_location("vllm", copy / "__init__.py")
+    monkeypatch.setattr(importlib.util, "find_spec", lambda name: spec)
+    assert refusal("model") == (
+        f"vLLM {importlib.metadata.version('vllm')} has no "
+        "vllm.renderers.online_renderer.OnlineRenderer.render_chat(request). "
+        f"The tested releases are {TESTED_RELEASES}.\n"
+    )
+
+
 def test_help_needs_neither_torch_nor_vllm():
     command = [sys.executable, "-X", "importtime", "-m", "vllm_safe_sampler.doctor", "--help"]
     result = subprocess.run(command, capture_output=True, text=True, check=True)
@@ -76,15 +97,20 @@ def test_help_needs_neither_torch_nor_vllm():
         (["--runner=pooling"], "not a model that generates text"),
     ],
 )
-def test_what_is_refused_before_loading(refusal, tmp_path, monkeypatch, args, message):
-    from vllm_safe_sampler.doctor import examination
-
-    monkeypatch.setattr(isolation, "examine", examination.examine)
+def test_what_is_refused_before_loading(run_in_process, tmp_path, monkeypatch, args, message):
     monkeypatch.chdir(tmp_path)
     checkpoints.internlm(tmp_path / "model")
     checkpoints.internlm(tmp_path / "other", vocab_size=4096)
     (tmp_path / "body.json").write_text(json.dumps({"prompt": "a", "max_tokens": "many"}))
-    assert message in refusal("model", *args)
+    assert message in reason(run_in_process("model", *args))
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(is_since("0.34"), reason="vLLM has a V1 model runner up to 0.33")
+def test_the_v1_runner_is_refused_under_policy_off_too(run_in_process, tiny_llama, monkeypatch):
+    monkeypatch.setenv("VLLM_USE_V2_MODEL_RUNNER", "0")
+    message = reason(run_in_process(tiny_llama.path, "--safe-sampler-policy=off"))
+    assert message.startswith("this vLLM picks its V1 model runner because of VLLM_USE_V2")
 
 
 @pytest.mark.slow

@@ -4,6 +4,7 @@ import pytest
 from rich.console import Console
 
 from tests.doctor.results import LOOPING, answer, bad_weight, examination, failed, layer
+from vllm_safe_sampler.contract.messages import no_allowed_token
 from vllm_safe_sampler.doctor import display
 from vllm_safe_sampler.doctor.comparison import loop_length
 from vllm_safe_sampler.doctor.diagnosis import diagnose
@@ -59,8 +60,9 @@ CASES = {
     ),
     "quantised": (examination(failed(), quantization="awq", **BF16), None, "activations", "awq"),
     "attention": (examination(failed("Attention"), **BF16), None, "activations", "-backend"),
+    "bfloat16 alone": (examination(failed(), **BF16), None, "activations", "Try --dtype float32"),
     "impossible request": (
-        examination(answer(error="no_allowed_token: bad_words")),
+        examination(answer(error=no_allowed_token("output position 0", ["bad_words"]))),
         None,
         "constraints",
         "bad_words",

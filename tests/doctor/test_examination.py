@@ -27,18 +27,20 @@ def test_a_healthy_model_has_transformers_peaks(doctor, tmp_path):
     code, report = doctor(tmp_path, "--dtype=float32", "--prompt", "Hello, my name is")
     assert (code, report["healthy"], report["cause"]) == (0, True, None)
     examined = report["examined"]
-    lengths = {it["probe"]: it["prompt_length"] for it in examined["answers"]}
+    lengths = {answer["probe"]: answer["prompt_length"] for answer in examined["answers"]}
     assert list(lengths) == ["prompt", "short", "code", "chat", "long"]
     assert lengths["long"] == 128 - 2
 
     peaks = []
     for module in checkpoint.model.transformer.blocks[1].modules():
         module.register_forward_hook(lambda _, args, output: peaks.append(output[0].abs().max()))
-    prompts = [it.body["prompt"] for it in probes.built_in(checkpoint.tokenizer, 128, on_cpu=True)]
+    prompts = [
+        probe.body["prompt"] for probe in probes.built_in(checkpoint.tokenizer, 128, on_cpu=True)
+    ]
     prompts.insert(0, checkpoint.tokenizer.encode("Hello, my name is"))
     for prompt, answer in zip(prompts, examined["answers"], strict=True):
         checkpoint.model(torch.tensor([prompt + answer["token_ids"][:-1]]))
-    (layer,) = (it for it in examined["layers"] if it["name"] == "transformer.blocks.1")
+    (layer,) = (layer for layer in examined["layers"] if layer["name"] == "transformer.blocks.1")
     assert layer["peak"] == pytest.approx(max(peaks).item(), rel=1e-3)
 
 
@@ -60,17 +62,38 @@ def test_the_command_finds_the_rank_and_rows_of_bad_weights(tmp_path):
     assert "INFO" not in result.stdout + result.stderr
 
 
-def test_weights_that_the_config_expects_and_the_checkpoint_lacks(doctor, tmp_path):
-    checkpoints.internlm(tmp_path, bias=True)
-    lost = "layers.0.self_attn.o_proj.bias", "layers.1.self_attn.k_proj.bias", "norm.weight"
-    edit(tmp_path, lambda weights: [weights.pop(f"model.{name}") for name in lost])
-    code, report = doctor(tmp_path)
+@pytest.fixture(scope="module")
+def incomplete(doctor, tmp_path_factory):
+    """A checkpoint that lacks weights, given a chat request and a server's template."""
+    path = tmp_path_factory.mktemp("incomplete")
+    checkpoints.internlm(path, bias=True)
+    lost = "0.self_attn.o_proj.bias", "1.self_attn.k_proj.bias", "1.mlp.up_proj.weight"
+    names = "model.norm.weight", *(f"model.layers.{name}" for name in lost)
+    edit(path, lambda weights: [weights.pop(name) for name in names])
+    chat = {"messages": [{"role": "user", "content": "Ann"}], "max_completion_tokens": 1}
+    (path / "body.json").write_text(json.dumps(chat))
+    return doctor(
+        path,
+        *("--request", path / "body.json"),
+        *("--chat-template", "{{ greeting }}, {{ messages[0].content }}!"),
+        *("--default-chat-template-kwargs", '{"greeting": "Hello"}'),
+    )
+
+
+def test_weights_that_the_config_expects_and_the_checkpoint_lacks(incomplete):
+    code, report = incomplete
     assert (code, report["cause"]) == (1, "missing_weights")
     assert report["examined"]["missing_weights"] == [
         "model.layers.0.self_attn.o_proj.bias",
+        "model.layers.1.mlp.gate_up_proj.weight.1",
         "model.layers.1.self_attn.qkv_proj.bias.k",
         "model.norm.weight",
     ]
+
+
+def test_a_request_gets_the_servers_chat_template(incomplete):
+    _, report = incomplete
+    assert report["examined"]["answers"][0]["prompt_length"] == len("Hello, Ann!")
 
 
 def test_a_weight_too_large_for_float16_under_policy_off(doctor, tmp_path):
@@ -93,7 +116,9 @@ def test_the_adapter_that_a_request_names(doctor, tiny_llama, tmp_path):
     code, report = doctor(tmp_path / "model", *options, "--request", tmp_path / "body.json")
     assert code == 1
     assert report["recommendation"].startswith("Replace the adapter 'tuned'")
-    faulty = [it["probe"] for it in report["examined"]["answers"] if it["first_bad_output"]]
+    faulty = [
+        answer["probe"] for answer in report["examined"]["answers"] if answer["first_bad_output"]
+    ]
     assert faulty == ["request 1", "request 2"]
 
 

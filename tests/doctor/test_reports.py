@@ -34,10 +34,12 @@ def test_report_float16_overflows_mid_stream_and_bfloat16_cures_it(doctor, tmp_p
     first = request["first_bad_output"]
     assert first["module"].startswith("model.layers.0.self_attn.")
     assert (first["position"], first["has_inf"], first["has_nan"]) == (4, True, False)
-    assert [it["first_bad_output"] for it in built_in] == [None] * 4
+    assert [answer["first_bad_output"] for answer in built_in] == [None] * 4
     assert report["reference"]["answers"][0]["token_ids"] == list(range(98, 104))
-    assert [it["parts_at"] for it in report["comparisons"]] == [3, None, None, None, None]
-    (layer,) = (it for it in report["reference"]["layers"] if it["name"] == "model.layers.0")
+    assert [pair["parts_at"] for pair in report["comparisons"]] == [3, None, None, None, None]
+    (layer,) = (
+        layer for layer in report["reference"]["layers"] if layer["name"] == "model.layers.0"
+    )
     assert layer["peak"] > 65_504
 
 
@@ -84,6 +86,6 @@ def test_report_quantised_bloom_loops_on_short_prompts_and_fails_on_long_ones(do
         "transformer.h.0.self_attention.query_key_value",
         OVERFLOWING - 40,
     )
-    (short,) = (it for it in report["comparisons"] if it["probe"] == "short")
+    (short,) = (pair for pair in report["comparisons"] if pair["probe"] == "short")
     assert (short["loops"], short["reference_loops"], short["near_tie"]) == (True, False, False)
     assert (short["parts_at"], short["reference_token"].strip()) == (0, "w1")

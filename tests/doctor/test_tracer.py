@@ -33,7 +33,9 @@ def trace(*steps):
         tracer.follow(lambda: BATCH)
         for name, tensor in step.items():
             model[name](tensor)
-    return {key: (it.output.module, it.output.position) for key, it in tracer.sightings.items()}
+    return {
+        key: (seen.output.module, seen.output.position) for key, seen in tracer.sightings.items()
+    }
 
 
 def test_each_request_gets_its_own_first_module_and_position():
@@ -64,7 +66,7 @@ def test_a_shared_module_is_named_after_the_layer_that_calls_it():
     layers[0](output(2.0))
     layers[1].forward(output(torch.nan))
     assert tracer.sightings["a"].output.module == "layers.1.0"
-    assert [(it.name, it.peak, it.is_finite) for it in tracer.layers.values()] == [
+    assert [(layer.name, layer.peak, layer.is_finite) for layer in tracer.layers.values()] == [
         ("layers.0", 2, True),
         ("layers.1", 0, False),
     ]
