@@ -1,4 +1,5 @@
 import contextlib
+import functools
 import io
 import json
 import operator
@@ -12,24 +13,22 @@ from vllm_safe_sampler.doctor import isolation, probes
 
 
 @pytest.fixture(scope="session")
-def run_command(tmp_path_factory):
-    """Returns the exit code, standard output and standard error."""
+def run_command():
+    """Returns the exit code, what `--json` has printed, and standard error."""
 
     def run(*args):
-        environment, stderr = dict(os.environ), io.StringIO()
-        printed = tmp_path_factory.mktemp("doctor") / "stdout"  # vLLM asks for its descriptor.
+        environment, stdout, stderr = dict(os.environ), io.StringIO(), io.StringIO()
         try:
-            with (
-                printed.open("w") as stdout,
-                contextlib.redirect_stdout(stdout),
-                contextlib.redirect_stderr(stderr),
-            ):
+            with pytest.MonkeyPatch.context() as patch, contextlib.redirect_stderr(stderr):
+                # Not `sys.stdout`: vLLM would bind its log to ours, for later tests too.
+                to_ours = functools.partial(print, file=stdout)
+                patch.setattr(command, "print", to_ours, raising=False)
                 code = command.main(list(map(str, args)))
         finally:  # Our flags and vLLM's CPU platform write variables.
             for name in os.environ.keys() - environment.keys():
                 del os.environ[name]
             os.environ.update(environment)
-        return code, printed.read_text(), stderr.getvalue()
+        return code, stdout.getvalue(), stderr.getvalue()
 
     return run
 
