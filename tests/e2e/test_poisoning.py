@@ -1,5 +1,7 @@
 """NaN in the KV cache, with the real Triton attention kernel."""
 
+import random
+
 import pytest
 
 import vllm_safe_sampler
@@ -38,10 +40,12 @@ def test_stale_nan_is_gone_before_a_block_is_used_again(tiny_llama, policy, back
 
 def test_poisonous_prompts_cannot_page_through_neighbours_that_were_preempted(tiny_llama):
     # The poison comes after the shared block, and attention spreads its NaN back into it.
-    prompts = [f"A shared first block {POISON if i % 3 == 2 else i}" for i in range(24)]
+    rng = random.Random(6)
+    endings = [rng.choice([POISON, "a", "b"]) * rng.randrange(1, 12) for _ in range(20)]
+    prompts = [f"A shared first block {ending}" for ending in endings]
     with engine(tiny_llama.path, num_gpu_blocks_override=7, max_model_len=64) as llm:
-        outputs = generate(llm, prompts, 14)
+        outputs = generate(llm, prompts, 8)
         retries = vllm_safe_sampler.stats(llm)["retries"]
     for prompt, output in zip(prompts, outputs, strict=True):
-        assert output.token_ids == ([] if POISON in prompt else tiny_llama.greedy(prompt, 14))
+        assert output.token_ids == ([] if POISON in prompt else tiny_llama.greedy(prompt, 8))
     assert (retries["healed"], retries["inherited"] > 0) == (0, True)

@@ -12,7 +12,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from vllm_safe_sampler.attach.inspection import _Source
+from vllm_safe_sampler.attach.inspection import Source
 from vllm_safe_sampler.attach.needs import Need, placed
 
 if TYPE_CHECKING:
@@ -71,14 +71,12 @@ _NEEDS: dict[str, list[str | Need]] = {
 
 def missing_names() -> list[str]:
     """Read from the source, so that nothing has failed on one of them yet."""
-    if (spec := importlib.util.find_spec("vllm")) is None or spec.origin is None:
-        raise ModuleNotFoundError("vLLM is not installed", name="vllm")
     return _missing_under(Path(spec.origin).parents[1])
 
 
 @functools.cache
 def _missing_under(root: Path) -> list[str]:
-    source = _Source(root)
+    source = Source(root)
     return [str(need) for need in placed(_NEEDS) if not source.has(need)]
 
 

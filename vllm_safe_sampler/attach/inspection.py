@@ -31,9 +31,7 @@ class Inspection:
 
 @functools.cache
 def inspect_vllm() -> Inspection:
-    if (spec := importlib.util.find_spec("vllm")) is None or spec.origin is None:
-        raise ModuleNotFoundError("vLLM is not installed", name="vllm")
-    source, version = _Source(Path(spec.origin).parents[1]), importlib.metadata.version("vllm")
+    source, version = Source(), importlib.metadata.version("vllm")
     unmet = [
         need
         for need in table.NEEDS
@@ -50,9 +48,13 @@ def inspect_vllm() -> Inspection:
     )
 
 
-class _Source:
-    def __init__(self, root: Path) -> None:
-        self._root = root
+class Source:
+    """The installed vLLM's."""
+
+    def __init__(self) -> None:
+        if (spec := importlib.util.find_spec("vllm")) is None or spec.origin is None:
+            raise ModuleNotFoundError("vLLM is not installed", name="vllm")
+        self._root = Path(spec.origin).parents[1]
         self._modules: dict[str, dict[str, ast.AST]] = {}
         self._classes: dict[tuple[str, str], dict[str, ast.AST]] = {}
 
