@@ -9,7 +9,6 @@ import functools
 import importlib.util
 from collections import defaultdict
 from collections.abc import Callable
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from vllm_safe_sampler.attach.inspection import Source
@@ -69,14 +68,10 @@ _NEEDS: dict[str, list[str | Need]] = {
 }
 
 
+@functools.cache
 def missing_names() -> list[str]:
     """Read from the source, so that nothing has failed on one of them yet."""
-    return _missing_under(Path(spec.origin).parents[1])
-
-
-@functools.cache
-def _missing_under(root: Path) -> list[str]:
-    source = Source(root)
+    source = Source()
     return [str(need) for need in placed(_NEEDS) if not source.has(need)]
 
 
