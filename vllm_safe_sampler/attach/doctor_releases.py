@@ -68,7 +68,6 @@ _NEEDS: dict[str, list[str | Need]] = {
 }
 
 
-@functools.cache
 def missing_names() -> list[str]:
     """Read from the source, so that nothing has failed on one of them yet."""
     source = Source()
