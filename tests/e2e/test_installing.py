@@ -50,10 +50,10 @@ def test_a_wheel_serves_with_its_settings_in_a_config_file(tiny_llama, tmp_path)
 
 SCRIPT = """
 import json, sys
-import vllm
 
 if __name__ == "__main__":  # So that no child imports the package by running this file again.
     import vllm_safe_sampler
+    import vllm
 
     llm = vllm.LLM(sys.argv[1], tensor_parallel_size=2, enable_batch_sharded_sampling=True,
         speculative_config={**json.loads(sys.argv[2]), "num_speculative_tokens": 2})
@@ -65,7 +65,9 @@ if __name__ == "__main__":  # So that no child imports the package by running th
 
 def test_a_git_install_protects_child_processes_when_plugins_are_off(tiny_llama, drafter, tmp_path):
     python = install(tmp_path / "env", f"git+{ROOT.as_uri()}")
-    (tmp_path / "script.py").write_text(SCRIPT)
+    # Older releases choose their platform as they are imported, too early for `--no-gpu`.
+    vllm_first = "import vllm" if is_since("0.32") else ""
+    (tmp_path / "script.py").write_text(vllm_first + SCRIPT)
     drafts = {"method": "ngram", "prompt_lookup_min": 1} if is_since("0.34") else drafter
     run = subprocess.run(
         [
