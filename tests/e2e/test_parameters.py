@@ -2,6 +2,7 @@
 
 import asyncio
 import copy
+import json
 import math
 import os
 import re
@@ -347,10 +348,13 @@ class TestServerWithWorkerProcesses:
             server.complete("hi", structured_outputs=value)
         assert "structured_outputs" in caught.value.message
 
-    def test_a_responses_stream_ends_with_its_late_refusal(self, server):
-        body = {"model": "tiny", "input": "hi", "stream": True, "priority": 2**70}
-        last = server.http.post("/v1/responses", json=body).text.split("data: ")[-1]
-        assert "priority" in last
+    @pytest.mark.parametrize("field", [{"priority": 2**70}, {"user": "\ud800"}], ids=ascii)
+    def test_a_responses_stream_ends_with_its_late_refusal(self, server, field):
+        body = json.dumps({"model": "tiny", "input": "hi", "stream": True, **field})
+        headers = {"content-type": "application/json"}
+        reply = server.http.post("/v1/responses", content=body, headers=headers)
+        last = json.loads(reply.text.split("data: ")[-1])
+        assert next(iter(field)) in last.get("error", last)["message"]
 
     def test_short_fuzz(self, server):
         cases = http_cases(150, seed=0)

@@ -4,8 +4,10 @@ from collections.abc import AsyncIterator, Callable
 from typing import TYPE_CHECKING, Any
 
 from openai.types.responses import ResponseError, ResponseErrorEvent
+from pydantic import BaseModel
 from vllm.exceptions import VLLMClientError
 
+from vllm_safe_sampler.frontend.admission.refusal import refusal
 from vllm_safe_sampler.frontend.errors import FaultError
 from vllm_safe_sampler.frontend.reply import current_reply
 
@@ -45,6 +47,7 @@ async def stream(
 
     number = 0
     try:
+        _require_encodable(request)
         async for event in stock(serving, request, sampling_params, results(), *args, **kwargs):
             number = event.sequence_number + 1
             # A client can read a background stream again, in a reply that knows of no fault.
@@ -74,6 +77,15 @@ async def background(
     except _ERRORS as error:
         _store_error(serving, request, error)
     _mark(serving.response_store.get(request.request_id))
+
+
+def _require_encodable(request: BaseModel) -> None:
+    """Events echo the request, and a lone surrogate in one would break the stream off."""
+    for name in request.model_fields_set - {"input"}:  # That is large, and is not echoed.
+        try:
+            request.model_dump_json(include={name}, warnings=False)
+        except ValueError:
+            raise _StreamFailed(refusal(name, "is not valid Unicode")) from None
 
 
 def _store_error(
