@@ -52,8 +52,10 @@ def test_no_vllm_gives_2(tmp_path, args):
 
 
 def test_untested_release_and_lost_speedup_are_told():
-    text = describe_inspection(Inspection("9.0.0", False, 50, [], ["Sampler.sample"]))
-    for part in "has all that protection needs", "speed-up: Sampler.sample", TESTED_RELEASES:
+    text = describe_inspection(
+        Inspection("9.0.0", False, 50, [], {}, {"fusion": ["Sampler.sample"]})
+    )
+    for part in "has all that protection needs", "only fusion: Sampler.sample", TESTED_RELEASES:
         assert part in text
 
 

@@ -153,14 +153,15 @@ def test_the_fused_kernel_samples_only_where_it_draws_stocks_numbers(tiny_llama)
 def test_a_speedup_that_lost_its_seam_is_dropped_with_a_log_line(tiny_llama, monkeypatch):
     from vllm_safe_sampler.engine import startup
 
-    lines, lost = [], dataclasses.replace(startup.inspect_vllm(), lost_speedups=["Sampler.moved"])
+    lines, moved = [], {"fused sampling": ["Sampler.moved"]}
+    lost = dataclasses.replace(startup.inspect_vllm(), lost=moved)
     monkeypatch.setattr(startup, "inspect_vllm", lambda: lost)
     monkeypatch.setattr(startup.logger, "warning", lambda text, *args: lines.append(text % args))
     with engine(tiny_llama.path) as llm:
         assert sampler_class(llm) == "SafeSampler"
         good, dead = generate(llm, ["hello", POISON], 2)
     assert (good.token_ids, dead.finish_reason) == (tiny_llama.greedy("hello", 2), "error")
-    assert "no fused sampling, as this vLLM has no Sampler.moved" in lines[0]
+    assert "without fused sampling, as this vLLM has no Sampler.moved" in lines[0]
 
 
 @pytest.mark.skipif(is_since("0.34"), reason="vLLM has no V1 model runner from 0.34")

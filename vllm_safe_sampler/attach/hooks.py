@@ -84,7 +84,7 @@ def _apply(needs: list[Need], enabled: Callable[[], bool], module: ModuleType) -
             setattr(owner, need.name, need.stand_in)
         if owner is None or not hasattr(owner, need.name):
             # `inspection` has read the source. This catches what other plugins have done since.
-            if need.hook or not (need.since or need.is_speedup):
+            if need.is_essential and (need.hook or not need.since):
                 _missing.append(str(need))
         elif need.hook and (str(need), need.hook) not in _applied:
             _applied.add((str(need), need.hook))

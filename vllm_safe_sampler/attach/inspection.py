@@ -11,11 +11,16 @@ import importlib.util
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from packaging.version import Version
 
 from vllm_safe_sampler.attach import table
 from vllm_safe_sampler.attach.needs import Need
+from vllm_safe_sampler.attach.option_table import OPTIONS
+
+if TYPE_CHECKING:
+    from vllm.config import VllmConfig
 
 _FUNCTIONS = ast.FunctionDef | ast.AsyncFunctionDef
 
@@ -26,7 +31,17 @@ class Inspection:
     tested: bool
     num_names: int
     missing: list[str]
-    lost_speedups: list[str]
+    missing_for_options: dict[str, list[str]]
+    lost: dict[str, list[str]]  # What we run without, and the missing names that are why.
+
+    def missing_for(self, config: "VllmConfig") -> list[str]:
+        """Besides `missing`, which every server needs."""
+        return [
+            f"{name} (needed for {option})"
+            for option, names in self.missing_for_options.items()
+            if OPTIONS[option][1](config)
+            for name in names
+        ]
 
 
 @functools.cache
@@ -43,9 +58,18 @@ def inspect_vllm() -> Inspection:
         version,
         tested=Version(table.OLDEST).release <= release <= Version(table.NEWEST).release,
         num_names=len({name for need in table.NEEDS for name in (need.owner, need.name) if name}),
-        missing=[str(need) for need in unmet if not need.is_speedup],
-        lost_speedups=[str(need) for need in unmet if need.is_speedup],
+        missing=[str(need) for need in unmet if need.is_essential],
+        missing_for_options=_grouped((need.option, need) for need in unmet),
+        lost=_grouped((need.only_for, need) for need in unmet),
     )
+
+
+def _grouped(needs: Iterator[tuple[str | None, Need]]) -> dict[str, list[str]]:
+    groups: dict[str, list[str]] = {}
+    for key, need in needs:
+        if key:
+            groups.setdefault(key, []).append(str(need))
+    return groups
 
 
 class Source:

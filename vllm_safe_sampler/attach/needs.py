@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 NO_STAND_IN = object()
+FUSED_SAMPLING = "fused sampling"
 
 
 @dataclass(frozen=True)
@@ -16,8 +17,10 @@ class Need:
     # The first release that has it. Older ones get the stand-in, or lack the feature it serves.
     since: str | None = None
     stand_in: object = NO_STAND_IN
-    # Without it we only lose speed.
-    is_speedup: bool = False
+    # What we run without if it is missing, where that is no matter of safety.
+    only_for: str | None = None
+    # Only a server with this option needs it, so no other is refused without it.
+    option: str | None = None
     # Where it is: in the first of these modules that exists, and in this class if any.
     modules: tuple[str, ...] = ()
     owner: str = ""
@@ -34,18 +37,26 @@ class Need:
     def parameters(self) -> list[str]:
         return self.signature.partition("(")[2].rstrip(")").replace(",", " ").split()
 
+    @property
+    def is_essential(self) -> bool:
+        """Whether every server stops without it."""
+        return not (self.only_for or self.option)
+
     def __str__(self) -> str:
         return ".".join(filter(None, (self.modules[0], self.owner, self.signature)))
 
 
+Table = dict[str, list[str | Need]]
+
+
 def speedup(signature: str) -> Need:
-    return Need(signature, is_speedup=True)
+    return Need(signature, only_for=FUSED_SAMPLING)
 
 
-def placed(table: dict[str, list[str | Need]]) -> Iterator[Need]:
+def placed(table: Table, option: str | None = None) -> Iterator[Need]:
     """A key is `module`, `module:Class` or `module | older module:Class`."""
     for place, needs in table.items():
         modules, _, owner = place.partition(":")
         for need in needs:
             need = Need(need) if isinstance(need, str) else need
-            yield replace(need, modules=tuple(modules.split(" | ")), owner=owner)
+            yield replace(need, modules=tuple(modules.split(" | ")), owner=owner, option=option)

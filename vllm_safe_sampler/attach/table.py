@@ -1,16 +1,18 @@
 """Every class, function, signature and attribute that the guard needs from vLLM.
 
+`option_table.py` has what only some options need.
 `inspection.py` checks all of it before we serve, and `hooks.py` applies the hooks and stand-ins.
 When a release leaves the window, delete each `since` that is no later than the new oldest one.
 """
 
 from vllm_safe_sampler.attach import releases
-from vllm_safe_sampler.attach.needs import Need, placed, speedup
+from vllm_safe_sampler.attach.needs import FUSED_SAMPLING, Need, Table, placed, speedup
+from vllm_safe_sampler.attach.option_table import BEAM_HOOK, OPTIONS
 
 OLDEST, NEWEST = "0.29", "0.36"
 TESTED_RELEASES = f"{OLDEST} to {NEWEST}"
 
-_START_UP: dict[str, list[str | Need]] = {
+_START_UP: Table = {
     "vllm.envs": [
         "VLLM_RAISE_ON_LOGIT_NANS",
         "VLLM_USE_RUST_FRONTEND",
@@ -19,14 +21,18 @@ _START_UP: dict[str, list[str | Need]] = {
     "vllm.engine.arg_utils:EngineArgs": [
         Need("create_engine_config()", hook="engine.startup:create_engine_config"),
     ],
-    "vllm.config.device:DeviceConfig": [Need("__post_init__()", hook="no_gpu:suggest_no_gpu")],
+    "vllm.config.device:DeviceConfig": [
+        Need("__post_init__()", hook="no_gpu:suggest_no_gpu", only_for="the hint at --no-gpu")
+    ],
     "vllm.config.vllm:VllmConfig": [
         *("model_config", "parallel_config", "kv_transfer_config", "ec_transfer_config"),
-        Need("watermark_config", since="0.30", stand_in=None, is_speedup=True),
+        *("speculative_config", "lora_config"),
+        Need("aux_output_config", since="0.31", stand_in=None),
+        Need("watermark_config", since="0.30", stand_in=None, only_for=FUSED_SAMPLING),
     ],
     "vllm.config.model:ModelConfig": [
         *("dtype", "head_dtype", "runner_type", "max_model_len", "logits_processors"),
-        "get_vocab_size()",
+        *("is_multimodal_model", "get_vocab_size()"),
         Need("masked_token_ids", since="0.35", stand_in=None),
         *map(speedup, ("use_fp64_gumbel", "return_sampling_mask")),
     ],
@@ -37,16 +43,14 @@ _START_UP: dict[str, list[str | Need]] = {
         Need("_initialize_kv_caches(vllm_config)", hook="engine.startup:protect_workers"),
         *("scheduler", "collective_rpc(method, args=)"),
     ],
-    "vllm.v1.executor.abstract:Executor": [
-        Need("initialize_from_config(kv_cache_configs)", hook="engine.startup:zero_on_workers"),
-    ],
     "vllm.platforms": ["current_platform"],
     "vllm.platforms.interface:Platform": ["supported_dtypes", "is_cpu()"],
 }
 
-_WORKER: dict[str, list[str | Need]] = {
+_WORKER: Table = {
     "vllm.v1.worker.gpu_worker:Worker": [
         *("model_runner", "_weight_update_active", "sleep(level)", "finish_weight_update()"),
+        "initialize_from_config(kv_cache_config)",
     ],
     "vllm.v1.worker.gpu.model_runner:GPUModelRunner": [
         *("load_model()", "reload_weights()", "get_model()", "get_draft_model()"),
@@ -85,14 +89,6 @@ _WORKER: dict[str, list[str | Need]] = {
         ),
     ],
     "vllm.v1.worker.gpu.sample.output:SamplerOutput": ["num_nans", "sampled_token_ids"],
-    "vllm.v1.worker.gpu.spec_decode.rejection_sampler:RejectionSampler": [
-        "__call__(logits, input_batch)",
-        "_verify(draft_logits=, draft_sampled=, expanded_idx_mapping=, expanded_local_pos=)",
-    ],
-    "vllm.v1.worker.gpu.spec_decode.draft_logits:DraftLogitsCache": [
-        Need("values", since="0.34"),
-        Need("row_mapping", since="0.34"),
-    ],
     "vllm.v1.worker.gpu.structured_outputs:StructuredOutputsWorker": [
         "apply_grammar_bitmask(logits)",
     ],
@@ -111,11 +107,6 @@ _WORKER: dict[str, list[str | Need]] = {
         *("sampled_token_ids", "num_sampled_tokens_np"),
         Need("pending_aux_output", since="0.31", stand_in=None),
     ],
-    "vllm.lora.worker_manager:WorkerLoRAManager": [
-        *("_load_adapter(lora_request)", "list_adapters()"),
-    ],
-    "vllm.lora.lora_model:LoRAModel": ["loras", Need("modules_to_save", since="0.31", stand_in={})],
-    "vllm.lora.request:LoRARequest": ["lora_name", "lora_int_id"],
     "vllm.model_executor.utils": [
         Need("kernel_parameters(layer)", since="0.34", stand_in=releases.kernel_parameters),
     ],
@@ -131,42 +122,13 @@ _WORKER: dict[str, list[str | Need]] = {
     ],
 }
 
-# Only `--enable-return-routed-experts` reaches these.
-_ROUTED_EXPERTS: dict[str, list[str | Need]] = {
-    "vllm.distributed.aux_output_connector.worker": [
-        Need("_ObjectRun", since="0.36", stand_in=object),
-    ],
-    "vllm.distributed.aux_output_connector.worker:PendingAuxOutput": [
-        Need("connector", since="0.31"),
-        Need("runs", since="0.36", stand_in={}),
-        Need("kept_rows()", since="0.36"),
-    ],
-    "vllm.distributed.aux_output_connector.worker:_ObjectRun": [
-        Need("add(token_start, rows)", since="0.36"),
-    ],
-    "vllm.distributed.aux_output_connector.worker:InlineAuxOutputWorkerConnector": [
-        *(Need(name, since="0.36") for name in ("_lock", "_store", "_requests")),
-    ],
-    "vllm.distributed.aux_output_connector.worker:_WorkerRequestState": [
-        Need("aux_output_keys", since="0.31"),
-    ],
-    "vllm.distributed.aux_output_connector.store:BlockObject": [
-        *(Need(name, since="0.31") for name in ("key", "payload")),
-    ],
-    "vllm.distributed.aux_output_connector.store:BlockObjectStore": [
-        *(Need(name, since="0.31") for name in ("put(objects)", "_arena", "object_nbytes")),
-        Need("_slots", since="0.33", stand_in=releases.Alias("_lru")),
-    ],
-}
-
-_ENGINE: dict[str, list[str | Need]] = {
+_ENGINE: Table = {
     "vllm.v1.core.sched.scheduler:Scheduler": [
         *("schedule()", "update_from_output(scheduler_output, model_runner_output)"),
         "_preempt_request(request, timestamp, drop_stale_output=)",
         *("requests", "running", "grammar_compile_error_reqs", "connector", "vllm_config"),
         *("kv_cache_manager", "encoder_cache_manager"),
         Need("aux_output_connector", since="0.31", stand_in=None),
-        Need("_handle_blocked_waiting_request(request)", since="0.31"),
     ],
     "vllm.v1.core.sched.output:SchedulerOutput": [
         *("scheduled_new_reqs", "scheduled_spec_decode_tokens", "free_encoder_mm_hashes"),
@@ -195,14 +157,6 @@ _ENGINE: dict[str, list[str | Need]] = {
     "vllm.v1.core.single_type_kv_cache_manager:SingleTypeKVCacheManager": ["block_pool"],
     "vllm.v1.core.block_pool:BlockPool": ["evict_blocks(block_ids)"],
     "vllm.v1.core.kv_cache_utils:KVCacheBlock": ["block_id"],
-    "vllm.v1.core.encoder_cache_manager:EncoderCacheManager": [
-        "freeable",
-        Need("_evict(mm_hash, report=)", since="0.36", stand_in=releases.evict_encoder_output),
-    ],
-    "vllm.multimodal.inputs:MultiModalFeatureSpec": ["identifier"],
-    "vllm.distributed.kv_transfer.kv_connector.v1.base:KVConnectorBase_V1": [
-        "get_num_new_matched_tokens(request, num_computed_tokens)",
-    ],
     "vllm.v1.engine:EngineCoreOutputs": ["outputs"],
     "vllm.v1.engine:EngineCoreOutput": [
         *("request_id", "new_token_ids", "finish_reason", "stop_reason"),
@@ -211,9 +165,7 @@ _ENGINE: dict[str, list[str | Need]] = {
     "vllm.v1.engine:FinishReason": ["ERROR"],
 }
 
-_BEAM_HOOK = Need("to_beam_search_params()", hook="frontend.admission.beam_search:check")
-
-_ADMISSION: dict[str, list[str | Need]] = {
+_ADMISSION: Table = {
     "vllm.envs": [
         *("VLLM_MAX_N_SEQUENCES", "VLLM_MAX_NUM_BAD_WORDS", "VLLM_MAX_BAD_WORDS_TOTAL_TOKENS"),
     ],
@@ -238,23 +190,17 @@ _ADMISSION: dict[str, list[str | Need]] = {
     ],
     "vllm.v1.engine.async_llm:AsyncLLM": [
         Need("add_request(request_id, prompt)", hook="frontend.admission:add_request_async"),
-        Need(
-            "notify_kv_transfer_request_rejected(request_id, kv_transfer_params)",
-            hook="frontend.admission:notify_rejected",
-        ),
     ],
     "vllm.v1.engine.output_processor:OutputProcessor": [
         Need("add_request(request)", hook="frontend.admission:record_request"),
     ],
     "vllm.v1.engine.core_client": ["InprocClient"],
     "vllm.v1.serial_utils": ["MsgpackEncoder", "MsgpackDecoder"],
-    "vllm.entrypoints.openai.completion.protocol:CompletionRequest": [_BEAM_HOOK],
-    "vllm.entrypoints.openai.chat_completion.protocol:ChatCompletionRequest": [_BEAM_HOOK],
-    "vllm.entrypoints.speech_to_text.transcription.protocol:TranscriptionRequest": [_BEAM_HOOK],
-    "vllm.entrypoints.speech_to_text.translation.protocol:TranslationRequest": [_BEAM_HOOK],
+    "vllm.entrypoints.openai.completion.protocol:CompletionRequest": [BEAM_HOOK],
+    "vllm.entrypoints.openai.chat_completion.protocol:ChatCompletionRequest": [BEAM_HOOK],
 }
 
-_REPLIES: dict[str, list[str | Need]] = {
+_REPLIES: Table = {
     "vllm.exceptions": ["GenerationError", "VLLMValidationError", "VLLMClientError", "VLLMError"],
     "vllm.outputs:CompletionOutput": ["index", "text", "token_ids", "finish_reason", "stop_reason"],
     "vllm.outputs:RequestOutput": [
@@ -309,7 +255,11 @@ _REPLIES: dict[str, list[str | Need]] = {
         Need("init_exception_handler", hook="frontend.middleware:add_middleware"),
     ],
     "vllm.entrypoints.serve.engine.serving:BaseServing": [
-        Need("create_error_response()", hook="frontend.errors:create_error_response"),
+        Need(
+            "create_error_response()",
+            hook="frontend.errors:create_error_response",
+            only_for="the type of a 400 in a chat stream",
+        ),
     ],
     "vllm.entrypoints.openai.models.serving:OpenAIServingModels": [
         Need("__init__(engine_client)", hook="frontend.outputs:note_serving_classes"),
@@ -325,9 +275,12 @@ _REPLIES: dict[str, list[str | Need]] = {
 }
 
 NEEDS = [
-    need
-    for part in (_START_UP, _WORKER, _ROUTED_EXPERTS, _ENGINE, _ADMISSION, _REPLIES)
-    for need in placed(part)
+    *(
+        need
+        for part in (_START_UP, _WORKER, _ENGINE, _ADMISSION, _REPLIES)
+        for need in placed(part)
+    ),
+    *(need for option, (part, _) in OPTIONS.items() for need in placed(part, option)),
 ]
 
 RAY_NEEDS = [

@@ -39,7 +39,7 @@ def main(argv: list[str] | None = None) -> int:
 
 def _check_table(as_json: bool) -> int:
     inspection = inspect_vllm()
-    exit_code = BROKEN if inspection.missing else HOLDS
+    exit_code = BROKEN if inspection.missing or inspection.missing_for_options else HOLDS
     if as_json:
         return _print_json(exit_code, dataclasses.asdict(inspection))
     print(display.describe_inspection(inspection))

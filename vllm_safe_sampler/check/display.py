@@ -12,11 +12,19 @@ _STYLES = {Outcome.HELD: "green", Outcome.BROKEN: "bold red", Outcome.NOT_PLANTE
 
 
 def describe_inspection(inspection: Inspection) -> str:
-    verdict = "cannot be protected" if inspection.missing else "has all that protection needs"
+    if inspection.missing:
+        verdict = "cannot be protected"
+    elif options := inspection.missing_for_options:
+        verdict = f"cannot be protected with {' or '.join(options)}"
+    else:
+        verdict = "has all that protection needs"
     lines = [f"vLLM {inspection.version} {verdict} ({inspection.num_names} names checked)."]
     lines += [f"Missing: {name}" for name in inspection.missing]
-    lines += [f"Missing, which costs only a speed-up: {name}" for name in inspection.lost_speedups]
-    if inspection.missing:
+    for option, names in inspection.missing_for_options.items():
+        lines += [f"Missing for {option}: {name}" for name in names]
+    for feature, names in inspection.lost.items():
+        lines += [f"Missing, which costs only {feature}: {name}" for name in names]
+    if inspection.missing or inspection.missing_for_options:
         lines.append(f"The tested releases are {TESTED_RELEASES}.")
     elif not inspection.tested:
         lines.append(

@@ -66,7 +66,7 @@ class DoctorWorker(WorkerBase):
 
     def doctor_start(self) -> None:
         """Called once the engine is up, so that its warm-up on dummy data is not traced."""
-        from vllm_safe_sampler.worker.findings import watch_adapters
+        from vllm_safe_sampler.worker.adapters import watch_adapters
 
         runner = self.model_runner
         model, stage = runner.get_model(), get_pp_group().rank_in_group

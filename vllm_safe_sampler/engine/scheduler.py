@@ -10,7 +10,7 @@ from weakref import WeakKeyDictionary
 import torch
 from typing_extensions import override
 from vllm import envs
-from vllm.v1.engine import EngineCoreOutput, EngineCoreOutputs, FinishReason
+from vllm.v1.engine import FinishReason
 
 from vllm_safe_sampler import settings
 from vllm_safe_sampler.attach import releases
@@ -25,6 +25,7 @@ from vllm_safe_sampler.engine.rulings import Fault, History
 
 if TYPE_CHECKING:
     from vllm.v1.core.sched.output import SchedulerOutput
+    from vllm.v1.engine import EngineCoreOutput, EngineCoreOutputs
     from vllm.v1.outputs import ModelRunnerOutput
     from vllm.v1.request import Request
 

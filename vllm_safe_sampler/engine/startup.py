@@ -12,6 +12,7 @@ from vllm import envs
 from vllm_safe_sampler import settings
 from vllm_safe_sampler.attach import hooks, releases
 from vllm_safe_sampler.attach.inspection import inspect_vllm
+from vllm_safe_sampler.attach.needs import FUSED_SAMPLING
 from vllm_safe_sampler.attach.seams import UnprotectedError, adopt, logger, require_names
 from vllm_safe_sampler.contract.messages import wider_dtype
 from vllm_safe_sampler.worker import setup
@@ -19,7 +20,6 @@ from vllm_safe_sampler.worker import setup
 if TYPE_CHECKING:
     from vllm.config.vllm import VllmConfig
     from vllm.v1.engine.core import EngineCore
-    from vllm.v1.executor.abstract import Executor
     from vllm.v1.kv_cache_interface import KVCacheConfig
 
 
@@ -27,6 +27,7 @@ def create_engine_config(stock: Callable[..., VllmConfig], *args: Any, **kwargs:
     """Fails in the caller's own process, and before the model is loaded."""
     _check_vllm()
     config = stock(*args, **kwargs)
+    require_names(inspect_vllm().missing_for(config))
     if generates(config):
         if envs.VLLM_RAISE_ON_LOGIT_NANS:
             raise UnprotectedError("VLLM_RAISE_ON_LOGIT_NANS asks for one NaN to kill the engine")
@@ -40,12 +41,17 @@ def protect_workers(
 ) -> KVCacheConfig:
     """Runs once the model is loaded, and before vLLM profiles and warms up the sampler."""
     _check_vllm()
+    require_names(inspect_vllm().missing_for(vllm_config))
     # Only now: importing them needs the names that have just been checked.
     from vllm_safe_sampler.engine.core import SafeEngineCore
     from vllm_safe_sampler.engine.kv_cache import zero_new_blocks
 
     if not generates(vllm_config):
         return stock(core, vllm_config)
+    for feature, names in inspect_vllm().lost.items():
+        logger.warning(
+            "safe sampler: without %s, as this vLLM has no %s", feature, ", ".join(names)
+        )
     ranks = _ask_ranks(core, _may_fuse(vllm_config))
     if vllm_config.parallel_config.distributed_executor_backend == "external_launcher":
         kv_config, ranks = _with_launched_peers(ranks[0], lambda: stock(core, vllm_config))
@@ -65,18 +71,6 @@ def protect_workers(
     has_bfloat16 = all(rank.has_bfloat16 for rank in ranks)
     adopt(core, SafeEngineCore).set_up(wider_dtype(vllm_config.model_config.dtype, has_bfloat16))
     return kv_config
-
-
-def zero_on_workers(
-    stock: Callable[..., None], executor: Executor, kv_cache_configs: list[KVCacheConfig]
-) -> None:
-    """`protect_workers` sees to the scheduler's side."""
-    from vllm_safe_sampler.engine.kv_cache import zero_new_blocks
-
-    if generates(executor.vllm_config):
-        for kv_config in kv_cache_configs:
-            zero_new_blocks(kv_config)
-    return stock(executor, kv_cache_configs)
 
 
 def generates(config: VllmConfig) -> bool:
@@ -104,8 +98,7 @@ def _ask_ranks(core: EngineCore, try_fusion: bool) -> list[setup.RankStatus]:
 
 
 def _may_fuse(config: VllmConfig) -> bool:
-    if lost := inspect_vllm().lost_speedups:
-        logger.warning("safe sampler: no fused sampling, as this vLLM has no %s", ", ".join(lost))
+    if FUSED_SAMPLING in inspect_vllm().lost:
         return False
     # These modes need vLLM's own noise, arithmetic or processed logits.
     return not (

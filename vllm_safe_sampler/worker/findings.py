@@ -2,18 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from typing_extensions import override
-from vllm.lora.request import LoRARequest
-from vllm.lora.worker_manager import WorkerLoRAManager
-
-from vllm_safe_sampler.attach.seams import adopt, logger
-from vllm_safe_sampler.worker.weights import Finding, scan_lora, scan_model
+from vllm_safe_sampler.attach.seams import logger
+from vllm_safe_sampler.worker.weights import Finding, scan_model
 
 if TYPE_CHECKING:
-    from vllm.lora.lora_model import LoRAModel
+    from vllm.lora.request import LoRARequest
     from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 
 
@@ -22,7 +17,10 @@ class WeightFindings:
         self._runner, self._rank = runner, rank
         self._in_model: list[str] = []
         self._in_adapters: dict[int, list[str]] = {}
-        watch_adapters(runner, self._note_adapter)
+        if runner.lora_config:
+            from vllm_safe_sampler.worker.adapters import watch_adapters
+
+            watch_adapters(runner, self._note_adapter)
         self.scan_model()
 
     def current(self) -> list[str]:
@@ -51,28 +49,3 @@ class WeightFindings:
         for line in lines:
             logger.warning("safe sampler: non-finite weights on %s", line)
         return lines
-
-
-AdapterListener = Callable[[LoRARequest, list[Finding]], None]
-
-
-def watch_adapters(runner: GPUModelRunner, listener: AdapterListener) -> None:
-    """Scan each adapter that the runner loads from now on, and tell `listener` what is in it."""
-    if runner.lora_config:
-        adopt(runner.lora_manager, _ScanningLoraManager).set_up(listener)
-
-
-class _ScanningLoraManager(WorkerLoRAManager):
-    _listeners: tuple[AdapterListener, ...] = ()
-
-    def set_up(self, listener: AdapterListener) -> None:
-        self._listeners += (listener,)
-
-    @override
-    def _load_adapter(self, lora_request: LoRARequest) -> LoRAModel:
-        """Reached by `add_lora`, and by a step that loads an adapter on demand."""
-        adapter = super()._load_adapter(lora_request)
-        findings = scan_lora(adapter)
-        for listener in self._listeners:
-            listener(lora_request, findings)
-        return adapter

@@ -12,10 +12,12 @@ from vllm.v1.worker.gpu.async_utils import AsyncOutput
 from vllm_safe_sampler.contract.reports import StepReport
 from vllm_safe_sampler.contract.verdict import Verdict
 from vllm_safe_sampler.worker.prompt_logprobs import PromptVerdicts
-from vllm_safe_sampler.worker.speculation import BITS_PER_VERDICT
 
 if TYPE_CHECKING:
     from vllm.v1.outputs import ModelRunnerOutput
+
+# Batch-sharded sampling sums a request's rows into one int32, so each row gets its own bits.
+BITS_PER_VERDICT = 2
 
 
 class ReportingOutput(AsyncOutput):

@@ -11,16 +11,17 @@ from vllm.v1.worker.gpu.structured_outputs import StructuredOutputsWorker
 from vllm.v1.worker.gpu_worker import Worker
 
 from vllm_safe_sampler.attach.seams import UnprotectedError, adopt
+from vllm_safe_sampler.engine.kv_cache import zero_new_blocks
 from vllm_safe_sampler.sampling import kernels
 from vllm_safe_sampler.worker.findings import WeightFindings
 from vllm_safe_sampler.worker.intake import ContainingRunner
 from vllm_safe_sampler.worker.output import ReportingOutput
 from vllm_safe_sampler.worker.prompt_logprobs import SafePromptLogprobsWorker
 from vllm_safe_sampler.worker.sampler import SafeSampler
-from vllm_safe_sampler.worker.speculation import MAX_SHARDED_ROWS, SafeRejectionSampler
 
 if TYPE_CHECKING:
     from vllm.v1.core.sched.output import GrammarOutput
+    from vllm.v1.kv_cache_interface import KVCacheConfig
 
 # Any other may ignore the logits. By name, so that no feature is imported only to be compared.
 _GUARDABLE = ("Sampler", "GPUWatermarkSampler", "RejectionSampler", "NoneType")
@@ -33,6 +34,11 @@ class SafeWorker(Worker):
     def safe_sampler_findings(self) -> list[str]:
         """The engine and `stats` call this by name."""
         return self.model_runner.findings.current()
+
+    @override
+    def initialize_from_config(self, kv_cache_config: "KVCacheConfig") -> None:
+        zero_new_blocks(kv_cache_config)  # The engine sees to the scheduler's side.
+        super().initialize_from_config(kv_cache_config)
 
     @override
     def sleep(self, level: int = 1, **kwargs: Any) -> None:
@@ -114,12 +120,10 @@ class SafeModelRunner(ContainingRunner):
         adopt(self.structured_outputs_worker, _JudgeBeforeGrammar).set_up(sampler.judge)
         adopt(self.prompt_logprobs_worker, SafePromptLogprobsWorker).set_up(sampler.guard)
         if self.rejection_sampler is not None:
-            sharded = self.batch_sharder is not None
-            if sharded and self.decode_query_len > MAX_SHARDED_ROWS:
-                raise UnprotectedError(
-                    f"batch-sharded sampling has room for {MAX_SHARDED_ROWS - 1} speculative tokens"
-                )
-            adopt(self.rejection_sampler, SafeRejectionSampler).set_up(sharded)
+            from vllm_safe_sampler.worker.speculation import SafeRejectionSampler
+
+            speculating = adopt(self.rejection_sampler, SafeRejectionSampler)
+            speculating.set_up(self.batch_sharder is not None, self.decode_query_len)
 
 
 class _JudgeBeforeGrammar(StructuredOutputsWorker):

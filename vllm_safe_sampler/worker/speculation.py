@@ -10,21 +10,25 @@ from typing_extensions import override
 from vllm.v1.worker.gpu.spec_decode.rejection_sampler import RejectionSampler
 
 from vllm_safe_sampler.attach import releases
+from vllm_safe_sampler.attach.seams import UnprotectedError
 from vllm_safe_sampler.contract.verdict import Verdict
+from vllm_safe_sampler.worker.output import BITS_PER_VERDICT
 
 if TYPE_CHECKING:
     from vllm.v1.worker.gpu.input_batch import InputBatch
     from vllm.v1.worker.gpu.sample.output import SamplerOutput
 
-# Batch-sharded sampling sums a request's rows into one int32, so each row gets its own bits.
-BITS_PER_VERDICT = 2
 MAX_SHARDED_ROWS = 31 // BITS_PER_VERDICT
 
 
 class SafeRejectionSampler(RejectionSampler):
     """Reports a verdict for each request and each of its draft positions."""
 
-    def set_up(self, batch_sharded: bool) -> None:
+    def set_up(self, batch_sharded: bool, rows_per_request: int) -> None:
+        if batch_sharded and rows_per_request > MAX_SHARDED_ROWS:
+            raise UnprotectedError(
+                f"batch-sharded sampling has room for {MAX_SHARDED_ROWS - 1} speculative tokens"
+            )
         self._batch_sharded = batch_sharded
         self._verify_signature = inspect.signature(super()._verify)
         self._drafts_parameter = releases.verified_drafts_parameter(self._verify_signature)

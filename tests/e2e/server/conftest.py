@@ -21,6 +21,7 @@ def running(tiny_llama, tmp_path_factory):
         "--async-scheduling",
         '--weight-transfer-config={"backend": "in_place"}',
         *(["--logits-processors=set_logits:SetLogits"] if is_since("0.31") else []),
+        *(["--enable-scale-out"] if is_since("0.30") else []),
         "--middleware=socket_route.SocketRoute",
         *("--lora-modules", *(f"lora-{name}={path}" for name, path in adapters.items())),
     ]

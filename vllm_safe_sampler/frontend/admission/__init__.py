@@ -26,6 +26,10 @@ if TYPE_CHECKING:
     from vllm.v1.engine.output_processor import OutputProcessor, RequestOutputCollector
 
 
+class _BadValueError(VLLMValidationError, ValueError):
+    """A 400 over HTTP, and still what a caller of `add_request` expects."""
+
+
 class _Arrival(NamedTuple):
     engine: LLMEngine | AsyncLLM
     streams_input: bool
@@ -93,7 +97,7 @@ async def add_request_async(
             return await stock(engine, request_id, prompt, *args, **kwargs)
         except ValueError as error:
             # Some of vLLM's checks raise this, and `generate` makes it a 500 with no message.
-            raise VLLMValidationError(str(error)) from error
+            raise _BadValueError(str(error)) from error
 
 
 async def notify_rejected(
