@@ -46,7 +46,7 @@ def _measure(batches: list[torch.Tensor], settings: dict, options: Namespace) ->
     bits = [logits.view(torch.int16) for logits in batches]
     calls = {
         "read": lambda step: bits[step].amax(),
-        OURS: lambda step: fused_sample(batches[step], params[step]),
+        OURS: lambda step: fused_sample(batches[step], params[step], flat_is_dead=True),
         **peers(batches, settings, options),
     }
     return race(calls, options.device, len(batches), seconds=0.15)

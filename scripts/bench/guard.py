@@ -30,5 +30,6 @@ def run(options: Namespace) -> Iterator[Table]:
 
 def _measure(logits: torch.Tensor, device: str) -> tuple[float, float]:
     guard, bits = kernels_for(device).guard, logits.view(torch.int16)
-    best = race({"guard": lambda _: guard(logits), "read": lambda _: bits.amax()}, device, 1, 0.15)
+    calls = {"guard": lambda _: guard(logits, flat_is_dead=True), "read": lambda _: bits.amax()}
+    best = race(calls, device, 1, 0.15)
     return best["guard"], best["read"]

@@ -56,10 +56,10 @@ def _race(call: Any, sampler: Any, logits: Any, batch: Any) -> list[float]:
         mock.patch.object(kernels, "fused_sample", wraps=kernels.fused_sample) as fused,
     ):
         call(sampler, logits, batch)
-    fused_args, (sample_args, sample_options) = fused.call_args.args, sample.call_args
+    (fused_args, fused_options), (sample_args, sample_options) = fused.call_args, sample.call_args
 
     calls = {
-        "fused": lambda _: kernels.fused_sample(*fused_args),
+        "fused": lambda _: kernels.fused_sample(*fused_args, **fused_options),
         "sample": lambda _: (sampler.sample(*sample_args, **sample_options), sampler.end_step()),
         "ours": lambda _: call(sampler, logits, batch),
     }

@@ -46,6 +46,24 @@ def test_tokens_before_a_fault_are_returned(llm, tiny_llama):
     assert "output position 1" in output.stop_reason
 
 
+@pytest.mark.parametrize(
+    ("params", "where"),
+    [
+        ({}, "output position 0"),
+        ({"temperature": 1, "logit_bias": {9: 5}}, "output position 0"),
+        ({"prompt_logprobs": 0}, "prompt position 1"),
+    ],
+    ids=["fused", "a bias would hide it", "prompt logprobs"],
+)
+def test_a_zeroed_head_gives_an_error_and_no_token(llm, tiny_llama, params, where):
+    with fault(llm, "head", rows="all", value=0):
+        (output,) = generate(llm, "hello", **params)
+    assert (output.finish_reason, output.token_ids) == ("error", [])
+    assert output.stop_reason.startswith("invalid_logits: ")
+    assert where in output.stop_reason
+    assert generate(llm, "hello", 2)[0].token_ids == tiny_llama.greedy("hello", 2)
+
+
 def test_a_mask_on_an_unfinished_prefill_is_no_fault(llm, tiny_llama):
     # Until the prompt ends, `min_tokens` bans the only allowed token.
     (output,) = generate(llm, "x" * 40, allowed_token_ids=[EOS, 9], bad_words=["x"], min_tokens=1)

@@ -98,9 +98,10 @@ def test_a_stop_string_before_the_fault_in_one_step_is_no_failure(llm, tiny_llam
     assert after["faults"]["empty"] == before["faults"]["empty"] + 1
 
 
-def test_nan_draft_logits_do_not_change_the_distribution(llm, tiny_llama):
+@pytest.mark.parametrize("value", ["nan", 0])
+def test_dead_draft_logits_do_not_change_the_distribution(llm, tiny_llama, value):
     # With top_k=1 the target's distribution is a point, so any disturbance shows.
-    with fault(llm, "logit", token=list(range(VOCAB_SIZE)), draft=True):
+    with fault(llm, "logit", token=list(range(VOCAB_SIZE)), value=value, draft=True):
         (output,) = generate(llm, "hello", 6, temperature=1.0, top_k=1)
     assert (output.token_ids, output.safe_sampler) == (tiny_llama.greedy("hello", 6), None)
 

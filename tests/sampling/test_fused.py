@@ -20,12 +20,15 @@ from vllm_safe_sampler.contract.verdict import Verdict
 from vllm_safe_sampler.sampling import fused_reference
 
 
-def check(backend, logits, params, layout="dense"):
+def check(backend, logits, params, layout="dense", flat_is_dead=False):
     """Tokens, verdicts and repairs are the reference's. Returns the tokens."""
     expected, expected_whole = lay_out(logits, layout, "cpu")
-    expected_tokens, expected_verdicts = fused_reference.fused_sample(expected, params)
+    expected_tokens, expected_verdicts = fused_reference.fused_sample(
+        expected, params, None, flat_is_dead
+    )
     actual, actual_whole = lay_out(logits, layout, backend.device)
-    tokens, verdicts = backend.kernels.fused_sample(actual, to_device(params, backend.device))
+    params = to_device(params, backend.device)
+    tokens, verdicts = backend.kernels.fused_sample(actual, params, None, flat_is_dead)
 
     assert (tokens.dtype, verdicts.dtype) == (torch.int64, torch.int32)
     assert verdicts.tolist() == expected_verdicts.tolist()

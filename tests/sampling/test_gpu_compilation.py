@@ -73,12 +73,13 @@ def launch_as_a_server_would(dtype, vocab_size, row_stride):
     given, masked = integers.int(), integers.bool()
     for rows, start in [(16, 0), (1, 0), (7, 3)]:
         logits = torch.empty(40, row_stride, dtype=dtype)[start : start + rows, :vocab_size]
-        gpu.guard(logits)
+        gpu.guard(logits, flat_is_dead=rows == 1)
         gpu.recheck(logits, given[start:], masked[start:], keep_finite=rows == 1)
         longs, singles = integers[start:], floats[start:]
         options = [None, given[start:]], [None, singles], [None, singles], [None, given[start:]]
         for *filters, verdicts in itertools.product(*options):
-            gpu.fused_sample(logits, RowParams(longs, longs, singles, longs, *filters), verdicts)
+            params = RowParams(longs, longs, singles, longs, *filters)
+            gpu.fused_sample(logits, params, verdicts, flat_is_dead=rows == 1)
 
 
 def describe(binary, cuobjdump):

@@ -25,14 +25,14 @@ def test_the_kernels_pass_and_no_global_generator_moves():
 
 
 def with_params(change):
-    return lambda logits, params, verdicts=None: fused_reference.fused_sample(
-        logits, params._replace(**change(params)), verdicts
+    return lambda logits, params, *rest: fused_reference.fused_sample(
+        logits, params._replace(**change(params)), *rest
     )
 
 
 def with_result(change):
-    return lambda logits, params, verdicts=None: change(
-        logits, params, *fused_reference.fused_sample(logits, params, verdicts)
+    return lambda logits, params, *rest: change(
+        logits, params, *fused_reference.fused_sample(logits, params, *rest)
     )
 
 
@@ -58,7 +58,10 @@ FUSED_FAULTS = {
     "invalid id when dead": with_result(lambda _, __, t, v: (t.masked_fill(v == 3, -1), v)),
     "damage unreported": with_result(lambda _, __, t, v: (t, v.masked_fill(v == 1, 0))),
     "no repair": lambda logits, *rest: fused_reference.fused_sample(logits.clone(), *rest),
-    "given verdicts ignored": lambda logits, p, _=None: fused_reference.fused_sample(logits, p),
+    "given verdicts ignored": lambda x, p, _, *flat: fused_reference.fused_sample(
+        x, p, None, *flat
+    ),
+    "flat rows pass": lambda x, p, verdicts, *_: fused_reference.fused_sample(x, p, verdicts),
 }
 
 
@@ -72,8 +75,8 @@ def test_a_faulty_fused_kernel_is_caught(fault, monkeypatch, caplog):
 def test_rounding_at_the_edge_of_the_nucleus_is_no_fault(monkeypatch):
     changed = []
 
-    def rounded_up(logits, params, verdicts=None):
-        exact, verdicts = fused_reference.fused_sample(logits, params, verdicts)
+    def rounded_up(logits, params, *rest):
+        exact, verdicts = fused_reference.fused_sample(logits, params, *rest)
         if params.top_p is not None:
             params = params._replace(top_p=params.top_p + 1e-6)
         tokens, _ = fused_reference.fused_sample(logits, params, verdicts)
@@ -87,11 +90,13 @@ def test_rounding_at_the_edge_of_the_nucleus_is_no_fault(monkeypatch):
 
 
 GUARD_FAULTS = {
-    "no repair": ("guard", lambda logits: reference.guard(logits.clone())),
-    "last token unread": ("guard", lambda logits: reference.guard(logits[:, :-1])),
+    "no repair": ("guard", lambda x, flat: reference.guard(x.clone(), flat)),
+    "flat rows pass": ("guard", lambda x, _: reference.guard(x)),
+    "flat rows always die": ("guard", lambda x, _: reference.guard(x, True)),
+    "last token unread": ("guard", lambda x, flat: reference.guard(x[:, :-1], flat)),
     "padding read": (
         "guard",
-        lambda logits: reference.guard(logits.as_strided((len(logits), 2004), logits.stride())),
+        lambda x, flat: reference.guard(x.as_strided((len(x), 2004), x.stride()), flat),
     ),
     "no recheck": ("recheck", lambda *_: None),
     "mask ignored": ("recheck", lambda x, v, m, keep: reference.recheck(x, v, m | True, keep)),

@@ -10,12 +10,12 @@ from vllm_safe_sampler.sampling import reference
 NAN, INF = torch.nan, torch.inf
 
 
-def check_guard(backend, logits, layout="dense"):
+def check_guard(backend, logits, layout="dense", flat_is_dead=False):
     expected, expected_whole = lay_out(logits, layout, "cpu")
     actual, actual_whole = lay_out(logits, layout, backend.device)
-    verdicts = backend.kernels.guard(actual)
+    verdicts = backend.kernels.guard(actual, flat_is_dead)
     assert verdicts.dtype == torch.int32
-    assert verdicts.tolist() == reference.guard(expected).tolist()
+    assert verdicts.tolist() == reference.guard(expected, flat_is_dead).tolist()
     assert torch.equal(bits(actual_whole), bits(expected_whole))
 
 

@@ -13,7 +13,10 @@ _UINT32 = 0xFFFFFFFF
 
 
 def fused_sample(
-    logits: torch.Tensor, params: RowParams, verdicts: torch.Tensor | None = None
+    logits: torch.Tensor,
+    params: RowParams,
+    verdicts: torch.Tensor | None = None,
+    flat_is_dead: bool = False,
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """Returns int64 tokens and int32 verdicts.
 
@@ -21,7 +24,7 @@ def fused_sample(
     guarded already, and rechecked if masked: no row holds NaN, and each has an entry above -inf.
     """
     if verdicts is None:
-        verdicts = guard(logits)
+        verdicts = guard(logits, flat_is_dead)
     temperature = params.temperature[params.slots]
     greedy = (temperature == 0) | logits.amax(dim=-1).isposinf()
     noise = gumbel_noise(params.seeds[params.slots], params.positions, logits.shape[-1])

@@ -17,10 +17,10 @@ from vllm_safe_sampler.sampling.rows import RowParams
 logger = logging.getLogger(__name__)
 
 
-def guard(logits: torch.Tensor) -> torch.Tensor:
+def guard(logits: torch.Tensor, flat_is_dead: bool = False) -> torch.Tensor:
     """Judge the model's own logits and repair them in place. Returns int32 verdicts."""
     kernels, logits = _route(logits)
-    return kernels.guard(logits)
+    return kernels.guard(logits, flat_is_dead)
 
 
 def recheck(
@@ -32,11 +32,14 @@ def recheck(
 
 
 def fused_sample(
-    logits: torch.Tensor, params: RowParams, verdicts: torch.Tensor | None = None
+    logits: torch.Tensor,
+    params: RowParams,
+    verdicts: torch.Tensor | None = None,
+    flat_is_dead: bool = False,
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """Returns int64 tokens and int32 verdicts. Guards the logits too, unless given `verdicts`."""
     kernels, logits = _route(logits)
-    return kernels.fused_sample(logits, params, verdicts)
+    return kernels.fused_sample(logits, params, verdicts, flat_is_dead)
 
 
 def _route(logits: torch.Tensor) -> tuple[ModuleType, torch.Tensor]:

@@ -9,11 +9,16 @@ from vllm_safe_sampler.contract.verdict import Verdict, max_repairable_nans
 MAX_SCALED_LOGIT = 2.0**16
 
 
-def guard(logits: torch.Tensor) -> torch.Tensor:
-    """Judge the model's own logits and repair them in place. Returns int32 verdicts."""
+def guard(logits: torch.Tensor, flat_is_dead: bool = False) -> torch.Tensor:
+    """Judge the model's own logits and repair them in place. Returns int32 verdicts.
+
+    An engine sets `flat_is_dead`: there, a flat row means that the weights are gone.
+    """
     overflowed = logits.isposinf().any(dim=-1)
     verdicts, has_candidate = _judge_nans(logits)
     verdicts.masked_fill_(overflowed | ~has_candidate, Verdict.DEAD)
+    if flat_is_dead:
+        verdicts.masked_fill_(_is_flat(logits), Verdict.DEAD)
     logits.copy_(_repaired(logits, verdicts))
     return verdicts
 
@@ -57,6 +62,18 @@ def _judge_nans(logits: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     verdicts = torch.where(num_nans > 0, Verdict.DAMAGED, Verdict.HEALTHY).to(torch.int32)
     verdicts.masked_fill_(num_nans > max_repairable_nans(logits.shape[-1]), Verdict.DEAD)
     return verdicts, (logits > -torch.inf).any(dim=-1)
+
+
+def _is_flat(logits: torch.Tensor) -> torch.Tensor:
+    """Whether all candidates have the same logit, and they are more than a few. +0 equals -0.
+
+    NaN and -inf are left out, since some models ban tokens themselves. One that leaves only a few
+    may well give them the same logit. "A few" is as many as may be NaN in a damaged row.
+    """
+    is_candidate = logits > -torch.inf
+    top = logits.masked_fill(~is_candidate, -torch.inf).amax(dim=-1, keepdim=True)
+    all_tie = ((logits == top) | ~is_candidate).all(dim=-1)
+    return all_tie & (is_candidate.sum(dim=-1) > max_repairable_nans(logits.shape[-1]))
 
 
 def _repaired(logits: torch.Tensor, verdicts: torch.Tensor) -> torch.Tensor:

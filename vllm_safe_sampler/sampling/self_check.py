@@ -56,10 +56,12 @@ def _passes(
 
 
 def _check_guard(rows: torch.Tensor) -> None:
-    for actual in (_as_from_model(rows), rows.to(torch.float32, copy=True)):
-        expected = actual.clone()
-        _require_same("verdicts", gpu.guard(actual), reference.guard(expected))
-        _require_same("repaired logits", actual, expected)
+    for probe, flat_is_dead in (rows, False), (_nearly_flat(rows), True):
+        for actual in (_as_from_model(probe), probe.to(torch.float32, copy=True)):
+            expected = actual.clone()
+            verdicts = gpu.guard(actual, flat_is_dead)
+            _require_same("verdicts", verdicts, reference.guard(expected, flat_is_dead))
+            _require_same("repaired logits", actual, expected)
 
     row_numbers = torch.arange(len(rows), dtype=torch.int32, device=rows.device)
     for shift in range(len(Verdict)):
@@ -74,25 +76,27 @@ def _check_guard(rows: torch.Tensor) -> None:
 
 
 def _check_fused(rows: torch.Tensor) -> None:
-    repaired = rows.clone()
-    expected_verdicts = reference.guard(repaired)
     for shift in range(len(_MIXES)):  # Each row meets each mix.
-        params = _probe_params(rows, shift)
-        actual = _as_from_model(rows)
-        tokens, verdicts = gpu.fused_sample(actual, params)
-        _require_same("verdicts", verdicts, expected_verdicts)
-        _require_same("repaired logits", actual, repaired)
-        _require_tokens(tokens, repaired, params, expected_verdicts)
+        _check_fused_step(rows, shift, flat_is_dead=False)
+    _check_fused_step(_nearly_flat(rows), 0, flat_is_dead=True)
 
     # After vLLM's processors: float32, already judged, perhaps with a forced token.
     processed = _as_processed(rows)
-    given = torch.zeros_like(expected_verdicts)
+    given = rows.new_zeros(len(rows), dtype=torch.int32)
     reference.recheck(processed, given, given == 0)
     filtered = _probe_params(rows, 2)
     for params in (filtered, filtered._replace(top_k=None, top_p=None, min_p=None)):
         tokens, verdicts = gpu.fused_sample(processed.clone(), params, given.clone())
         _require_same("given verdicts", verdicts, given)
         _require_tokens(tokens, processed, params, given)
+
+
+def _check_fused_step(rows: torch.Tensor, shift: int, flat_is_dead: bool) -> None:
+    actual, repaired, params = _as_from_model(rows), rows.clone(), _probe_params(rows, shift)
+    tokens, verdicts = gpu.fused_sample(actual, params, None, flat_is_dead)
+    _require_same("verdicts", verdicts, reference.guard(repaired, flat_is_dead))
+    _require_same("repaired logits", actual, repaired)
+    _require_tokens(tokens, repaired, params, verdicts)
 
 
 def _probe_rows(vocab_size: int) -> torch.Tensor:
@@ -112,6 +116,19 @@ def _probe_rows(vocab_size: int) -> torch.Tensor:
     blank.fill_(-torch.inf)
     huge.round_().clamp_(max=3).mul_(256).add_(59_904)  # Within float16, and huge when cooled.
     return rows
+
+
+def _nearly_flat(rows: torch.Tensor) -> torch.Tensor:
+    """The first of `rows`, then rows on both sides of the rule for flat ones."""
+    probe = torch.zeros_like(rows[:6])
+    ordinary, zeroed, banned, damaged, dented, narrowed = probe
+    ordinary.copy_(rows[0])
+    zeroed[::2] = -0.0
+    banned.fill_(-2.5)[::3] = -torch.inf
+    damaged[0] = torch.nan
+    dented[-1] = -1
+    narrowed[max_repairable_nans(len(narrowed)) :] = -torch.inf
+    return probe
 
 
 def _probe_params(rows: torch.Tensor, shift: int) -> RowParams:

@@ -60,7 +60,9 @@ class FusedSampler(SafeSampler):
                 params = params._replace(temperature=params.temperature.sign(), min_p=None)
             else:
                 self._recheck(logits, expanded_idx_mapping, idx_mapping_np)
-        tokens, self._verdicts = kernels.fused_sample(logits, params, self._verdicts)
+        tokens, self._verdicts = kernels.fused_sample(
+            logits, params, self._verdicts, flat_is_dead=True
+        )
         return tokens, logits
 
     def _row_params(

@@ -75,13 +75,13 @@ class SafeSampler(Sampler):
         return output
 
     def guard(self, logits: torch.Tensor) -> torch.Tensor:
-        """For logits that no token is sampled from."""
-        return self.kernels.guard(logits)
+        """Also for logits that no token is sampled from: a prompt's, and a drafter's."""
+        return self.kernels.guard(logits, flat_is_dead=True)
 
     def judge(self, logits: torch.Tensor) -> torch.Tensor:
         """Take the model's verdicts, once a step, before anything overwrites its logits."""
         if self._verdicts is None:
-            self._verdicts = self.kernels.guard(logits)
+            self._verdicts = self.guard(logits)
             if self.masked_token_ids is not None:
                 logits.index_fill_(-1, self.masked_token_ids, -torch.inf)
         return self._verdicts

@@ -44,9 +44,9 @@ def _stop_threads() -> None:
 os.register_at_fork(before=_stop_threads)
 
 
-def guard(logits: torch.Tensor) -> torch.Tensor:
+def guard(logits: torch.Tensor, flat_is_dead: bool = False) -> torch.Tensor:
     verdicts = torch.from_numpy(np.empty(logits.shape[0], np.int32))
-    _run(logits, verdicts, job.GUARD, *_NO_RECHECK, *_NO_SAMPLING)
+    _run(logits, verdicts, job.GUARD, flat_is_dead, *_NO_RECHECK, *_NO_SAMPLING)
     return verdicts
 
 
@@ -54,7 +54,7 @@ def recheck(
     logits: torch.Tensor, verdicts: torch.Tensor, masked: torch.Tensor, keep_finite: bool = False
 ) -> None:
     dense_verdicts, masked = verdicts.contiguous(), masked.contiguous()
-    _run(logits, dense_verdicts, job.RECHECK, masked.data_ptr(), keep_finite, *_NO_SAMPLING)
+    _run(logits, dense_verdicts, job.RECHECK, False, masked.data_ptr(), keep_finite, *_NO_SAMPLING)
     if dense_verdicts is not verdicts:
         verdicts.copy_(dense_verdicts)
 
@@ -63,6 +63,7 @@ def fused_sample(
     logits: torch.Tensor,
     params: RowParams,
     verdicts: torch.Tensor | None = None,
+    flat_is_dead: bool = False,
     *,
     in_place: bool = True,
 ) -> tuple[torch.Tensor, torch.Tensor]:
@@ -79,6 +80,7 @@ def fused_sample(
         logits,
         verdicts,
         mode,
+        flat_is_dead,
         *_NO_RECHECK,
         tokens.data_ptr(),
         token_keys.data_ptr(),

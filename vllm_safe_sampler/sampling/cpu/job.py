@@ -33,7 +33,7 @@ GUARDED = 3  # the rows have their verdicts already
 # Tensors go by address, which is far cheaper than a NumPy view. Address 0 stands for none.
 _FIELDS = """
     next_turn rows_per_turn num_rows vocab_size format row_stride
-    logits max_nans verdicts mode masked keep_finite
+    logits max_nans verdicts mode flat_is_dead masked keep_finite
     tokens token_keys slots slot_size positions temperature seeds top_k top_p min_p
 """
 _JOB = np.dtype([(name, np.int64) for name in _FIELDS.split()])
@@ -59,12 +59,12 @@ def _process(job: Any, index: int, scratch: int) -> None:
     start = job.logits + index * job.row_stride * item_size(job.format)
     row = Row(start, job.vocab_size, job.format, scratch, scratch + 4 * LANES)
     top = scan(row)
-    if job.mode == GUARD_COPIES and not np.isfinite(top):
+    if job.mode == GUARD_COPIES and (job.flat_is_dead or not np.isfinite(top)):
         row = _copy(row)
     if job.mode != GUARDED:
         verdicts, from_model = pointer(job.verdicts, np.int32), job.mode != RECHECK
         verdict = HEALTHY if from_model else np.int64(verdicts[index])
-        verdicts[index], top = judge(row, top, verdict, from_model, job.max_nans)
+        verdicts[index], top = judge(row, top, verdict, from_model, job.max_nans, job.flat_is_dead)
     if job.mode == RECHECK and (top == INFINITY if job.keep_finite else is_huge(top, _ONE)):
         recentre(row, top)
     if job.tokens:

@@ -9,10 +9,14 @@ from vllm_safe_sampler.sampling.cpu.row import (
     FLOAT32,
     INFINITY,
     INFINITY_BITS,
+    LOWEST,
     Row,
     block_address,
+    first_block,
     item_size,
+    next_block,
     num_blocks,
+    read_block,
     scan,
 )
 from vllm_safe_sampler.sampling.cpu.simd import (
@@ -32,7 +36,7 @@ EMPTY, DEAD = int(Verdict.EMPTY), int(Verdict.DEAD)
 
 @native
 def judge(
-    row: Row, top: np.float32, verdict: int, from_model: bool, max_nans: int
+    row: Row, top: np.float32, verdict: int, from_model: bool, max_nans: int, flat_is_dead: int
 ) -> tuple[int, np.float32]:
     """Worsens the `verdict` of a scanned row and repairs it. Also returns its new maximum."""
     if top == INFINITY:
@@ -48,11 +52,30 @@ def judge(
     if top == -INFINITY:
         only_masks = not from_model and verdict in (HEALTHY, EMPTY)
         verdict = EMPTY if only_masks else DEAD
+    if flat_is_dead and verdict < EMPTY and _is_flat(row, top, max_nans):
+        verdict = DEAD
     if verdict >= EMPTY:
         for byte in range(row.size * item_size(row.format)):
             pointer(row.start, np.uint8)[byte] = 0
         top = scan(row)
     return verdict, top
+
+
+@inlined
+def _is_flat(row: Row, top: np.float32, few: int) -> bool:
+    """The scan's maxima clear a healthy row, nearly always at its first block."""
+    ties = 0
+    block = first_block(row, LOWEST)
+    while block >= 0:
+        if pointer(row.maxima, np.float32)[block] < top:
+            return False
+        logits = read_block(row, block)
+        tied = bitmask(logits == top)
+        if tied != bitmask(logits >= LOWEST):
+            return False
+        ties += count_bits(tied)
+        block = next_block(row, block, LOWEST)
+    return ties > few
 
 
 @inlined

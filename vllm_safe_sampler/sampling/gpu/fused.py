@@ -12,6 +12,7 @@ from vllm_safe_sampler.sampling.gpu.judge import (
     DEAD,
     INF,
     WARPS,
+    all_tie,
     load_logits,
     model_verdict,
     zero_row,
@@ -35,7 +36,10 @@ MAX_VOCAB_SIZE = 2**20  # One program holds a row's summary in its registers.
 
 
 def fused_sample(
-    logits: torch.Tensor, params: RowParams, verdicts: torch.Tensor | None = None
+    logits: torch.Tensor,
+    params: RowParams,
+    verdicts: torch.Tensor | None = None,
+    flat_is_dead: bool = False,
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """Returns int64 tokens and int32 verdicts, as `fused_reference.fused_sample` does.
 
@@ -79,6 +83,7 @@ def fused_sample(
             tokens,
             verdicts,
             judging,
+            flat_is_dead,
             max_repairable_nans(vocab_size),
             padded_groups,
             num_warps=WARPS,
@@ -97,6 +102,7 @@ def _choose_kernel(
     tokens_ptr,
     verdicts_ptr,
     judging,
+    flat_is_dead,
     max_nans,
     GROUPS: tl.constexpr,
 ):
@@ -108,7 +114,10 @@ def _choose_kernel(
     tops = load_field(summary_ptr, TOPS, groups, vocab_size, -INF, GROUPS)
     nans = tl.load(field(summary_ptr, NANS, GROUPS) + tiles, tiles * TILE * GROUP < vocab_size, 0)
     top = tl.max(tops)
-    verdict = model_verdict(tl.sum(nans), max_nans, top)
+    may_be_flat = judging & flat_is_dead & all_tie(tops, top)
+    verdict = model_verdict(
+        row_ptr, id_stride, vocab_size, tl.sum(nans), max_nans, top, may_be_flat
+    )
     tl.store(verdicts_ptr + row, verdict, judging)
 
     token = tl.cast(0, tl.int32)

@@ -24,7 +24,7 @@ WARPS = 16  # The most that fit in a program on every vendor's GPUs.
 BLOCK = tl.constexpr(4096)  # 16 bytes a thread, for 16-bit logits.
 
 
-def guard(logits: torch.Tensor) -> torch.Tensor:
+def guard(logits: torch.Tensor, flat_is_dead: bool = False) -> torch.Tensor:
     """Judge the model's own logits and repair them in place. Returns int32 verdicts."""
     num_rows, vocab_size = logits.shape
     verdicts = logits.new_empty(num_rows, dtype=torch.int32)
@@ -35,6 +35,7 @@ def guard(logits: torch.Tensor) -> torch.Tensor:
             vocab_size,
             max_repairable_nans(vocab_size),
             verdicts,
+            flat_is_dead,
             num_warps=WARPS,
         )
     return verdicts
@@ -61,11 +62,15 @@ def recheck(
 
 
 @triton.jit(do_not_specialize=["max_nans"])
-def _guard_kernel(logits_ptr, row_stride, id_stride, vocab_size, max_nans, verdicts_ptr):
+def _guard_kernel(
+    logits_ptr, row_stride, id_stride, vocab_size, max_nans, verdicts_ptr, flat_is_dead
+):
     row = tl.program_id(0).to(tl.int64)
     row_ptr = logits_ptr + row * row_stride
-    num_nans, top = _scan(row_ptr, id_stride, vocab_size)
-    verdict = model_verdict(num_nans, max_nans, top)
+    num_nans, top, may_be_flat = _scan(row_ptr, id_stride, vocab_size)
+    verdict = model_verdict(
+        row_ptr, id_stride, vocab_size, num_nans, max_nans, top, flat_is_dead & may_be_flat
+    )
     if verdict == DEAD:
         zero_row(row_ptr, id_stride, vocab_size)
     tl.store(verdicts_ptr + row, verdict)
@@ -91,7 +96,7 @@ def _recheck_kernel(
     if tl.load(masked_ptr + row * masked_stride):
         row_ptr = logits_ptr + row * row_stride
         verdict = tl.load(verdicts_ptr + row * verdicts_stride)
-        num_nans, top = _scan(row_ptr, id_stride, vocab_size)
+        num_nans, top, _ = _scan(row_ptr, id_stride, vocab_size)
         verdict = tl.maximum(verdict, _nan_verdict(num_nans, max_nans))
         if top == -INF:
             verdict = tl.where((verdict == HEALTHY) | (verdict == EMPTY), EMPTY, DEAD)
@@ -105,7 +110,7 @@ def _recheck_kernel(
 
 @triton.jit
 def _scan(row_ptr, id_stride, vocab_size):
-    """Ban the row's NaNs. Returns their number and the largest other logit."""
+    """Ban the row's NaNs. Returns their number, the largest other logit, and if it may be flat."""
     # 64 KiB in flight keeps a lone program's loads busy. Each column stays in one thread.
     DEPTH: tl.constexpr = 128 // row_ptr.dtype.element_ty.primitive_bitwidth
     tile = tl.arange(0, DEPTH)[:, None] * BLOCK + tl.arange(0, BLOCK)[None, :]
@@ -117,6 +122,7 @@ def _scan(row_ptr, id_stride, vocab_size):
         tops = tl.maximum(tops, tl.max(logits, 0))
     total = tl.sum(sums)
     num_nans, top = 0, tl.max(tops)
+    may_be_flat = (total != total) | all_tie(tops, top)
 
     # Any NaN spoils the sum, and leaves the maximum undefined. So do opposite infinities,
     # which cost a second look and no more.
@@ -127,7 +133,7 @@ def _scan(row_ptr, id_stride, vocab_size):
             banned, found = ban_nans(row_ptr, id_stride, ids, ids < vocab_size)
             num_nans += found
             top = tl.maximum(top, tl.max(banned))
-    return num_nans, top
+    return num_nans, top, may_be_flat
 
 
 @triton.jit
@@ -174,8 +180,31 @@ def is_huge(top, temperature):
 
 
 @triton.jit
-def model_verdict(num_nans, max_nans, top):
-    return tl.where(tl.abs(top) == INF, DEAD, _nan_verdict(num_nans, max_nans))
+def model_verdict(row_ptr, id_stride, vocab_size, num_nans, max_nans, top, may_be_flat):
+    """A row `may_be_flat` if the maxima of its parts all tie. No other row is read again."""
+    verdict = tl.where(tl.abs(top) == INF, DEAD, _nan_verdict(num_nans, max_nans))
+    if may_be_flat & (verdict != DEAD):
+        verdict = tl.where(_is_flat(row_ptr, id_stride, vocab_size, top, max_nans), DEAD, verdict)
+    return verdict
+
+
+@triton.jit
+def _is_flat(row_ptr, id_stride, vocab_size, top, few):
+    """NaN counts as -inf here, so another warp's ban need not have landed."""
+    start, ties, tied = tl.cast(0, tl.int32), tl.cast(0, tl.int32), tl.cast(True, tl.int1)
+    while tied & (start < vocab_size):
+        ids = start + tl.arange(0, BLOCK)
+        logits = load_logits(row_ptr, id_stride, ids, ids < vocab_size)
+        tied = all_tie(logits, top)
+        ties += tl.sum((logits == top).to(tl.int32))
+        start += BLOCK
+    return tied & (ties > few)
+
+
+@triton.jit
+def all_tie(logits, top):
+    """Whether none of them lies between -inf and `top`."""
+    return tl.max(tl.where(logits < top, logits, -INF)) == -INF
 
 
 @triton.jit
