@@ -55,6 +55,9 @@ class DecodingGuard(ABC):
         """The verdict of each returned sequence, and how many tokens came before its fault."""
         return [Verdict(verdict) for verdict in self.verdicts.tolist()], self.positions.tolist()
 
+    def blank_failed_rows(self, sequences: torch.Tensor) -> None:
+        sequences[self.verdicts >= Verdict.EMPTY, self.prompt_length :] = self.pad_token_id
+
     def _process(
         self, input_ids: torch.Tensor, scores: torch.Tensor, found: torch.Tensor
     ) -> torch.Tensor:
@@ -155,7 +158,7 @@ class BeamGuard(DecodingGuard):
         unfilled = torch.where(is_answer[:, :returned], Verdict.HEALTHY, Verdict.EMPTY)
         self.verdicts = torch.maximum(self.verdicts[:, None], unfilled).flatten()
         self.positions = self.positions.repeat_interleave(returned)
-        sequences[self.verdicts >= Verdict.EMPTY, self.prompt_length :] = self.pad_token_id
+        self.blank_failed_rows(sequences)
         return super().conclude(sequences)
 
 
@@ -188,4 +191,4 @@ def _pad_token_id(config: Any, vocab_size: int) -> int:
     for tokens in (config._pad_token_tensor, config._eos_token_tensor):
         if tokens is not None and 0 <= (token := int(tokens.flatten()[0])) < vocab_size:
             return token
-    raise ValueError("safe_generate needs a pad_token_id or eos_token_id to end a failed sequence")
+    raise ValueError("the guard needs a pad_token_id or eos_token_id to end a failed sequence")
