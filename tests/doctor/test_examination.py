@@ -28,7 +28,7 @@ def test_a_healthy_model_has_transformers_peaks(doctor, tmp_path):
     assert (code, report["healthy"], report["cause"]) == (0, True, None)
     examined = report["examined"]
     lengths = {answer["probe"]: answer["prompt_length"] for answer in examined["answers"]}
-    assert list(lengths) == ["prompt", "short", "code", "chat", "long"]
+    assert list(lengths) == ["prompt", "short", "code", "chat", *probes._RARE_TOKENS, "long"]
     assert lengths["long"] == 128 - 2
 
     peaks = []

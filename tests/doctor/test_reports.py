@@ -34,9 +34,9 @@ def test_report_float16_overflows_mid_stream_and_bfloat16_cures_it(doctor, tmp_p
     first = request["first_bad_output"]
     assert first["module"].startswith("model.layers.0.self_attn.")
     assert (first["position"], first["has_inf"], first["has_nan"]) == (4, True, False)
-    assert [answer["first_bad_output"] for answer in built_in] == [None] * 4
+    assert [answer["first_bad_output"] for answer in built_in] == [None] * 9
     assert report["reference"]["answers"][0]["token_ids"] == list(range(98, 104))
-    assert [pair["parts_at"] for pair in report["comparisons"]] == [3, None, None, None, None]
+    assert [pair["parts_at"] for pair in report["comparisons"]] == [3] + [None] * 9
     (layer,) = (
         layer for layer in report["reference"]["layers"] if layer["name"] == "model.layers.0"
     )

@@ -9,11 +9,20 @@ if TYPE_CHECKING:
     from vllm.tokenizers import TokenizerLike
 
 _NEW_TOKENS, _NEW_TOKENS_AFTER_LONG, _NEW_TOKENS_AFTER_USERS = 48, 8, 128
-_LONGEST_ON_GPU, _LONGEST_ON_CPU = 32_768, 1024
+_LONGEST_ON_GPU, _LONGEST_ON_CPU = 32_768, 768
 
 _SHORT = {
     "short": "The capital of France is",
     "code": 'def mean(values):\n    """Return the average, as in (3 + 4.5) / 2."""\n',
+}
+# Rare tokens are the least trained. These probes only have to be read, so they get one new token.
+# Each has at most 120 bytes, to fit a small context even where a token is a byte.
+_RARE_TOKENS = {
+    "digits": "3.1415926535 00000000 99999999 1,234,567.80 -6.02e+23 0xFF7F 2031-12-25 ½ ² ٤٢ ४२",
+    "europe": "Größe, żółć, çığ, año. Сегодня хорошая погода. Її ім'я. Καλημέρα κόσμε.",
+    "west asia": "الطقس جميل اليوم. روز شما بخیر. שלום עולם. Բարեւ. გამარჯობა.",
+    "south asia": "आज मौसम अच्छा है। ধন্যবাদ வணக்கம் สวัสดีครับ",
+    "east asia": "今天天气很好。謝謝。こんにちは、カメラ。안녕하세요. Tiếng Việt 🙂🚀",
 }
 _QUESTION = "Translate 你好，世界 and «merci beaucoup», then explain both."  # noqa: RUF001
 # The long prompt is made of these. One text repeated would invite the model to loop.
@@ -42,9 +51,13 @@ def built_in(tokenizer: "TokenizerLike", max_model_len: int, on_cpu: bool) -> li
         for name, token_ids in prompts.items()
     ]
     room = max(1, max_model_len - _NEW_TOKENS_AFTER_LONG)
+    rare = [
+        Probe(name, _greedy(tokenizer.encode(text)[:room]), max_tokens=1)
+        for name, text in _RARE_TOKENS.items()
+    ]
     length = min(room, _LONGEST_ON_CPU if on_cpu else _LONGEST_ON_GPU)
     token_ids = tokenizer.encode(_prose(length))[:length]
-    return [*short, Probe("long", _greedy(token_ids), max_tokens=_NEW_TOKENS_AFTER_LONG)]
+    return [*short, *rare, Probe("long", _greedy(token_ids), max_tokens=_NEW_TOKENS_AFTER_LONG)]
 
 
 def _greedy(prompt: str | list[int]) -> dict[str, Any]:
