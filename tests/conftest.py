@@ -36,3 +36,34 @@ def drafter(tiny_llama, tmp_path_factory):
     if is_since("0.31"):
         return {"method": "draft_model", "model": tiny_llama.path}
     return {"method": "eagle", "model": tiny_llama.save_eagle(tmp_path_factory.mktemp("eagle"))}
+
+
+@pytest.fixture(scope="session")
+def embedder(tmp_path_factory):
+    from transformers import AutoModel
+
+    from tests.support.pooling import Poisoned
+
+    name = "sentence-transformers/all-MiniLM-L6-v2"
+    return Poisoned(name, tmp_path_factory.mktemp("embedder"), AutoModel)
+
+
+@pytest.fixture(scope="session")
+def reranker(tmp_path_factory):
+    from transformers import AutoModelForSequenceClassification
+
+    from tests.support.pooling import Poisoned
+
+    name = "cross-encoder/ms-marco-MiniLM-L6-v2"
+    return Poisoned(name, tmp_path_factory.mktemp("reranker"), AutoModelForSequenceClassification)
+
+
+@pytest.fixture
+def log(monkeypatch):
+    """Our warnings from an engine in this process, with no rate limit."""
+    from vllm_safe_sampler.engine import fault_log
+
+    lines = []
+    monkeypatch.setattr(fault_log, "WINDOW_SECONDS", 0)
+    monkeypatch.setattr(fault_log.logger, "warning", lambda text, *args: lines.append(text % args))
+    return lines

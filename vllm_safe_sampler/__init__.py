@@ -24,7 +24,13 @@ _PUBLIC_MODULES = {
     "FailedRowsError": "library.row_faults",
     "SafeSampler": "worker.sampler",
     "FailedRequestsError": "frontend.offline",
-    "stats": "frontend.offline",
+    "stats": "frontend.queries",
+    "check_weights": "frontend.queries",
+    "FaultError": "frontend.errors",
+    "InvalidLogitsError": "frontend.errors",
+    "InvalidOutputError": "frontend.errors",
+    "InvalidParametersError": "frontend.errors",
+    "NoAllowedTokenError": "frontend.errors",
 }
 __all__ = list(_PUBLIC_MODULES)
 

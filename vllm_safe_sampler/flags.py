@@ -19,7 +19,7 @@ def add_to(parser: argparse.ArgumentParser) -> None:
         "--safe-sampler-policy",
         "--safe_sampler_policy",
         metavar="POLICY",
-        help=f"repair (default), strict or off; overrides {settings.POLICY}",
+        help=f"repair (default), strict, observe or off; overrides {settings.POLICY}",
     )
     parser.add_argument(
         "--no-gpu",

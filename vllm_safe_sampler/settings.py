@@ -16,6 +16,7 @@ _YES, _NO = ("1", "true", "yes", "on"), ("0", "false", "no", "off", "")
 class Policy(StrEnum):
     REPAIR = "repair"
     STRICT = "strict"
+    OBSERVE = "observe"
     OFF = "off"
 
 
@@ -34,6 +35,10 @@ def parse_policy(text: str) -> Policy:
 def is_on() -> bool:
     """Never raises: vLLM swallows errors from a plugin's import and would start unprotected."""
     return _read(POLICY) != Policy.OFF
+
+
+def only_observes() -> bool:
+    return _read(POLICY) == Policy.OBSERVE
 
 
 def no_gpu() -> bool:

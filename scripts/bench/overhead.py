@@ -48,8 +48,9 @@ def measure() -> dict[str, float]:
     prompt_logprobs = object.__new__(SafePromptLogprobsWorker)
     prompt_logprobs.set_up(guard=None)
     runner = {
-        "_worker": SimpleNamespace(_weight_update_active=False),
-        "awaits_weights": False,
+        "findings": SimpleNamespace(has_changed=False),
+        "weights_discarded": False,
+        "_only_observes": False,
         "refusals": {},
         "sampler": object.__new__(SafeSampler),
         "prompt_logprobs_worker": prompt_logprobs,

@@ -43,7 +43,7 @@ def test_import_loads_neither_torch_nor_vllm():
 def test_wrong_policy_stops_the_command_with_the_choices():
     status, output = python(*SERVE, "model", "--safe-sampler-policy=lax")
     assert status == 2
-    assert "repair, strict, off; got 'lax'" in output
+    assert "repair, strict, observe, off; got 'lax'" in output
 
 
 @pytest.mark.parametrize("policy", ["repair", "off"])

@@ -10,7 +10,7 @@ import vllm_safe_sampler
 from vllm_safe_sampler.attach import table
 
 PACKAGE = Path(vllm_safe_sampler.__file__).parent
-FOLDERS = ("contract", "engine", "frontend", "worker")
+FOLDERS = ("contract", "engine", "frontend", "pooling", "worker")
 FILES = [path for folder in FOLDERS for path in sorted((PACKAGE / folder).rglob("*.py"))]
 DECLARED = {name for need in table.NEEDS for name in (need.owner, need.name)}
 

@@ -34,8 +34,8 @@ def refusal(run_command):
         (b"", "is not valid JSON"),
         (b'{"prompt": "a",}', "line 1 column 16"),
         (b'{"prompt": "caf\xe9"}', "utf-8"),
-        (b'["prompt"]', '"prompt" or "messages"'),
-        (b'{"input": "a"}', '"prompt" or "messages"'),
+        (b'["prompt"]', '"prompt", "messages" or "input"'),
+        (b'{"text": "a"}', '"prompt", "messages" or "input"'),
     ],
 )
 def test_a_bad_request_file(refusal, tmp_path, content, message):
@@ -51,13 +51,15 @@ def test_request_files_as_windows_saves_them(tmp_path, encoding):
 
 
 def test_a_wrong_policy(refusal):
-    assert "one of repair, strict, off" in refusal("model", "--safe-sampler-policy=fix")
+    assert "one of repair, strict, observe, off" in refusal("model", "--safe-sampler-policy=fix")
 
 
 def test_the_servers_config_file(refusal, tmp_path):
     assert "No such file" in refusal("model", "--config", tmp_path / "serve.yaml")
     (tmp_path / "serve.yaml").write_text("safe-sampler-policy: fix\n")
-    assert "one of repair, strict, off" in refusal("model", "--config", tmp_path / "serve.yaml")
+    assert "one of repair, strict, observe, off" in refusal(
+        "model", "--config", tmp_path / "serve.yaml"
+    )
 
 
 def test_a_vllm_that_has_lost_a_name(refusal, tmp_path, monkeypatch):
@@ -94,7 +96,6 @@ def test_help_needs_neither_torch_nor_vllm():
         (["--against", "other"], "other has 4,096 tokens and model has 2,048"),
         (["--request", "body.json"], "the request is not valid: max_tokens: "),
         (["--prompt", ""], "the request is not valid"),
-        (["--runner=pooling"], "not a model that generates text"),
     ],
 )
 def test_what_is_refused_before_loading(run_in_process, tmp_path, monkeypatch, args, message):

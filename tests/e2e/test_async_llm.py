@@ -63,11 +63,12 @@ async def answer(llm, prompt, **params):
         return output.outputs[0]
 
 
-async def until_gauge_is(value):
+async def until_gauge_is(llm, value):
     from prometheus_client import REGISTRY
 
+    labels = {"model_name": llm.model_config.served_model_name, "engine": "0"}
     async with asyncio.timeout(30):
-        while REGISTRY.get_sample_value("safe_sampler_canary_failing") != value:
+        while REGISTRY.get_sample_value("safe_sampler_canary_failing", labels) != value:
             await asyncio.sleep(0.1)
 
 
@@ -96,10 +97,10 @@ def test_the_canary_runs_here_and_stops_paging_when_its_engine_is_removed(llm, r
         async with bad_head(llm, "all"):
             with pytest.raises(Exception, match="invalid_logits"):
                 await answer(llm, "hello")
-            await until_gauge_is(1)
+            await until_gauge_is(llm, 1)
             # Elastic scaling needs several GPUs. This is what the frontend sees of it.
             with monkeypatch.context() as patch:
                 patch.setattr(llm.engine_core, "core_engines", [])
-                await until_gauge_is(0)
+                await until_gauge_is(llm, 0)
 
     run(break_and_scale_down())

@@ -30,8 +30,13 @@ def test_failures_are_returned_beside_good_outputs_and_counted(llm, tiny_llama):
     assert empty.stop_reason.startswith("no_allowed_token: ")
     assert vllm_safe_sampler.stats(llm) == {
         "faults": {"damaged": 0, "dead": 1, "empty": 1},
-        "retries": {"healed": 0, "inherited": 0, "repaired": 0, "failed": 1},
-        "errors": {"invalid_logits": 1, "no_allowed_token": 1, "invalid_parameters": 0},
+        "retries": {"healed": 0, "inherited": 0, "repaired": 0, "failed": 1, "observed": 0},
+        "errors": {
+            "invalid_logits": 1,
+            "no_allowed_token": 1,
+            "invalid_parameters": 0,
+            "invalid_output": 0,
+        },
         "repairs": 0,
         "weight_findings": [
             "rank 0, the model: model.embed_tokens.weight: "
@@ -127,13 +132,24 @@ def test_service_is_clean_after_good_weights_return(llm, tiny_llama, tmp_path):
     assert (output.token_ids, output.safe_sampler) == (tiny_llama.greedy(prompt, 6), None)
 
 
-def test_faults_between_a_deep_sleep_and_the_reload_are_not_held_against_the_engine(
-    llm, tiny_llama, monkeypatch
-):
-    suspected = []
-    monkeypatch.setattr(llm.llm_engine.output_processor, "on_invalid_logits", suspected.append)
-    llm.collective_rpc("sleep", kwargs={"level": 2})
-    llm.collective_rpc("wake_up")
-    assert (generate(llm, POISON)[0].finish_reason, suspected) == ("error", [])
-    llm.collective_rpc("reload_weights", kwargs={"weights_path": tiny_llama.path})
-    assert (generate(llm, POISON)[0].finish_reason, suspected) == ("error", [0])
+@pytest.mark.parametrize("depth", [0, 1])
+def test_a_healed_faults_log_line_names_its_layer_position_and_rank(llm, log, depth):
+    with fault(llm, "attention", steps=[3], depth=depth):
+        generate(llm, "hello")
+    (line,) = log
+    assert "dead row at output position 3, retrying" in line
+    layer = line.partition("first not finite in ")[2].split()[0]
+    assert str(depth) in layer.split(".")
+    assert "at output position 2, on rank 0 (cpu on " in line
+
+
+def test_a_bad_token_is_found_in_a_long_prompt_whose_text_is_not_logged(llm, log):
+    generate(llm, "a secret " * 5 + POISON + "and more")
+    assert "at prompt position 45, on rank 0" in log[-1]
+    assert "secret" not in "".join(log)
+
+
+def test_a_fault_in_the_head_came_after_the_kv_cache(llm, log):
+    with fault(llm, "logit", token=5, step=1, value="inf"):
+        generate(llm, "hello")
+    assert "all of its KV cache is finite, so the fault came later" in log[-1]

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -29,6 +30,8 @@ def assert_heals(server, tiny_llama, rank):
         choice = server.complete("hello hello", 10)
     assert choice.token_ids == tiny_llama.greedy("hello hello", 10)
     assert choice.model_extra["safe_sampler"] == RETRIED
+    origin = [line for line in server.log.splitlines() if "first not finite" in line][-1]
+    assert re.findall(r"rank (\d) \(", origin) == [str(rank)]
 
 
 def test_tensor_parallel_with_speculation(cluster, tiny_llama, drafter):
@@ -68,7 +71,9 @@ def test_data_parallel_with_two_api_servers(cluster, tiny_llama):
 
         wait_until(lambda: server.log.count("Application startup complete") == 2, 120)
         assert [post(i % 2, "hi").status_code for i in range(10)] == [400] * 10
-        assert server.metric("safe_sampler_errors_total", error="no_allowed_token") == 10
+        for engine in "01":
+            labels = {"error": "no_allowed_token", "engine": engine}
+            assert server.metric("safe_sampler_errors_total", **labels) == 5
         # Damage is fatal only if `strict` has reached the engine.
         with server.fault("head", rows=[3], engine=1):
             assert [post(rank, "hi").status_code for rank in (0, 1)] == [400, 500]

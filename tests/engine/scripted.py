@@ -1,6 +1,7 @@
 """vLLM's real scheduler with ours on top, and a script in place of the model."""
 
 from vllm_safe_sampler.contract.reports import StepReport, Tally
+from vllm_safe_sampler.contract.status import KVCacheOrigin, WeightsStatus
 
 BLOCK = 16
 TOKEN = 7
@@ -43,7 +44,12 @@ class ScriptedEngine:
             config, KVCacheConfig(32, [], groups), StructuredOutputManager(config), BLOCK
         )
         self.scheduler = adopt(stock, SafeScheduler)
-        self.scheduler.set_up(lambda: list(findings), None)
+        answers = {
+            "safe_sampler_status": WeightsStatus(0, True, len(findings)),
+            "safe_sampler_findings": list(findings),
+            "safe_sampler_origin": KVCacheOrigin("rank 0", num_read=1, num_unread=0),
+        }
+        self.scheduler.set_up(lambda method, *args: [answers[method]], None)
         kv_cache_utils.init_none_hash(sha256)
         self._hasher = kv_cache_utils.get_request_block_hasher(BLOCK, sha256)
 

@@ -43,6 +43,7 @@ _NEEDS: dict[str, list[str | Need]] = {
         "__init__(vllm_config, executor_class, log_stats=, multiprocess_mode=)",
         *("add_request(request_id, prompt, params, lora_request=)", "step()", "renderer"),
         *("has_unfinished_requests()", "collective_rpc(method)", "get_tokenizer()"),
+        "get_supported_tasks()",
     ],
     "vllm.exceptions": ["VLLMClientError"],
     "vllm.entrypoints.openai.chat_completion.protocol:ChatCompletionRequest": [_TO_PARAMS],

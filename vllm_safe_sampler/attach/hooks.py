@@ -88,9 +88,13 @@ def _apply(needs: list[Need], enabled: Callable[[], bool], module: ModuleType) -
                 _missing.append(str(need))
         elif need.hook and (str(need), need.hook) not in _applied:
             _applied.add((str(need), need.hook))
-            _patch(owner, need.name, need.hook, enabled)
+            _patch(owner, need.name, need.hook, _intervenes if need.changes_replies else enabled)
     if _installed:  # The server's modules are imported late.
         require_names(_missing)
+
+
+def _intervenes() -> bool:
+    return settings.is_on() and not settings.only_observes()
 
 
 def _patch(owner: object, name: str, hook: str, enabled: Callable[[], bool]) -> None:

@@ -42,6 +42,12 @@ class Need:
         """Whether every server stops without it."""
         return not (self.only_for or self.option)
 
+    @property
+    def changes_replies(self) -> bool:
+        """Policy `observe` skips such a hook."""
+        hook = self.hook or ""
+        return hook.startswith(("frontend.", "pooling.")) and not hook.startswith("frontend.setup:")
+
     def __str__(self) -> str:
         return ".".join(filter(None, (self.modules[0], self.owner, self.signature)))
 

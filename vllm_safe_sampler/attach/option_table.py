@@ -85,6 +85,44 @@ _ROUTED_EXPERTS: Table = {
     ],
 }
 
+_POOLING: Table = {
+    "vllm.config.model:ModelConfig": ["get_pooling_task(supported_tasks)"],
+    "vllm.v1.worker.gpu.model_runner:GPUModelRunner": ["pool()", "pooling_runner"],
+    "vllm.v1.worker.gpu.pool.pooling_runner:PoolingRunner": ["late_interaction_runner"],
+    "vllm.v1.pool.late_interaction_runner:LateInteractionRunner": [
+        "postprocess_pooler_output(raw_pooler_output, pooling_params, req_ids, finished_mask)",
+        *(
+            "on_requests_finished(finished_req_ids)",
+            "_doc_query_keys",
+            "_query_uses",
+            "_query_cache",
+        ),
+    ],
+    "vllm.v1.worker.gpu.async_utils:AsyncPoolingOutput": ["get_output()"],
+    "vllm.v1.outputs:ModelRunnerOutput": ["pooler_output"],
+    "vllm.v1.engine:EngineCoreOutput": ["pooling_output"],
+    "vllm.v1.engine.output_processor:RequestState": ["_new_pooling_output()"],
+    "vllm.pooling_params:PoolingParams": [
+        "task",
+        "skip_reading_prefix_cache",
+        "late_interaction_params",
+    ],
+    "vllm.v1.engine.async_llm:AsyncLLM": [
+        Need("encode(prompt, pooling_params, request_id)", hook="pooling.serving:encode"),
+    ],
+    "vllm.entrypoints.pooling.base.serving:PoolingBaseServing": [
+        Need("_init_ctx()", hook="pooling.serving:note_batch"),
+    ],
+    "vllm.entrypoints.pooling.types | vllm.entrypoints.pooling.typing:PoolingServeContext": [
+        *("request", "n_queries", "chunked_embedding_metadata"),
+    ],
+    "vllm.utils.serial_utils": ["EMBED_DTYPES"],
+    "vllm.entrypoints.pooling.offline:PoolingOfflineMixin": [
+        Need(f"{name}()", hook="pooling.offline:raise_after_batch")
+        for name in ("encode", "embed", "classify", "score")
+    ],
+}
+
 # Each option's name in messages, its names in vLLM, and whether a configuration has it.
 OPTIONS: dict[str, tuple[Table, Callable[["VllmConfig"], object]]] = {
     "--speculative-config": (_SPECULATION, lambda config: config.speculative_config),
@@ -94,5 +132,6 @@ OPTIONS: dict[str, tuple[Table, Callable[["VllmConfig"], object]]] = {
         _ROUTED_EXPERTS,
         lambda config: config.aux_output_config and config.aux_output_config.enabled,
     ),
+    "a pooling model": (_POOLING, lambda config: config.model_config.runner_type == "pooling"),
     "a multimodal model": (_MULTIMODAL, lambda config: config.model_config.is_multimodal_model),
 }

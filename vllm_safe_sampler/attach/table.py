@@ -32,7 +32,7 @@ _START_UP: Table = {
     ],
     "vllm.config.model:ModelConfig": [
         *("dtype", "head_dtype", "runner_type", "max_model_len", "logits_processors"),
-        *("is_multimodal_model", "get_vocab_size()"),
+        *("is_multimodal_model", "is_encoder_decoder", "served_model_name", "get_vocab_size()"),
         Need("masked_token_ids", since="0.35", stand_in=None),
         *map(speedup, ("use_fp64_gumbel", "return_sampling_mask")),
     ],
@@ -41,8 +41,10 @@ _START_UP: Table = {
     ],
     "vllm.v1.engine.core:EngineCore": [
         Need("_initialize_kv_caches(vllm_config)", hook="engine.startup:protect_workers"),
-        *("scheduler", "collective_rpc(method, args=)"),
+        *("scheduler", "model_executor", "collective_rpc(method, timeout, args)"),
+        *("reset_prefix_cache()", "is_sleeping()"),
     ],
+    "vllm.v1.executor.abstract:Executor": ["is_sleeping"],
     "vllm.platforms": ["current_platform"],
     "vllm.platforms.interface:Platform": ["supported_dtypes", "is_cpu()"],
 }
@@ -50,7 +52,7 @@ _START_UP: Table = {
 _WORKER: Table = {
     "vllm.v1.worker.gpu_worker:Worker": [
         *("model_runner", "_weight_update_active", "sleep(level)", "finish_weight_update()"),
-        "initialize_from_config(kv_cache_config)",
+        *("initialize_from_config(kv_cache_config)", "wake_up(tags)"),
     ],
     "vllm.v1.worker.gpu.model_runner:GPUModelRunner": [
         *("load_model()", "reload_weights()", "get_model()", "get_draft_model()"),
@@ -122,6 +124,21 @@ _WORKER: Table = {
     ],
 }
 
+_ORIGIN: Table = {
+    place: [Need(name, only_for="a fault's origin in its log line") for name in names]
+    for place, names in {
+        "vllm.v1.worker.gpu.model_runner:GPUModelRunner": (
+            *("kv_cache_config", "kernel_block_sizes", "block_tables", "compilation_config"),
+        ),
+        "vllm.v1.worker.gpu.block_table:BlockTables": ("block_sizes",),
+        "vllm.v1.kv_cache_interface:KVCacheConfig": ("kv_cache_groups",),
+        "vllm.config.compilation:CompilationConfig": ("static_forward_context",),
+        "vllm.config.parallel:ParallelConfig": ("decode_context_parallel_size",),
+        "vllm.model_executor.layers.attention.attention:Attention": ("kv_cache",),
+        "vllm.distributed.parallel_state": ("get_pp_group",),
+    }.items()
+}
+
 _ENGINE: Table = {
     "vllm.v1.core.sched.scheduler:Scheduler": [
         *("schedule()", "update_from_output(scheduler_output, model_runner_output)"),
@@ -132,6 +149,7 @@ _ENGINE: Table = {
     ],
     "vllm.v1.core.sched.output:SchedulerOutput": [
         *("scheduled_new_reqs", "scheduled_spec_decode_tokens", "free_encoder_mm_hashes"),
+        "total_num_scheduled_tokens",
     ],
     "vllm.v1.core.sched.output:NewRequestData": [
         *("req_id", "sampling_params", "num_computed_tokens"),
@@ -145,8 +163,9 @@ _ENGINE: Table = {
         *("is_finished()", "take_prefill_stats()", "status", "num_tokens", "num_prompt_tokens"),
         *("sampling_params", "lora_request", "mm_features", "block_hashes", "spec_token_ids"),
         *("num_nans_in_logits", "num_stale_output_tokens", "drop_stale_output"),
+        "num_computed_tokens",
     ],
-    "vllm.v1.request:RequestStatus": ["RUNNING"],
+    "vllm.v1.request:RequestStatus": ["RUNNING", "FINISHED_ERROR"],
     "vllm.v1.kv_cache_interface:KVCacheConfig": ["needs_kv_cache_zeroing"],
     "vllm.v1.core.kv_cache_manager:KVCacheManager": [
         *("get_block_ids(request_id)", "enable_caching", "coordinator"),
@@ -159,10 +178,9 @@ _ENGINE: Table = {
     "vllm.v1.core.kv_cache_utils:KVCacheBlock": ["block_id"],
     "vllm.v1.engine:EngineCoreOutputs": ["outputs"],
     "vllm.v1.engine:EngineCoreOutput": [
-        *("request_id", "new_token_ids", "finish_reason", "stop_reason"),
+        *("request_id", "new_token_ids", "stop_reason"),
         *("num_nans_in_logits", "prefill_stats"),
     ],
-    "vllm.v1.engine:FinishReason": ["ERROR"],
 }
 
 _ADMISSION: Table = {
@@ -186,7 +204,8 @@ _ADMISSION: Table = {
     ],
     "vllm.v1.engine.llm_engine:LLMEngine": [
         Need("add_request(request_id, prompt)", hook="frontend.admission:add_request"),
-        *("engine_core", "output_processor"),
+        Need("__init__()", hook="frontend.setup:llm_engine"),
+        *("engine_core", "output_processor", "collective_rpc(method, args=)"),
     ],
     "vllm.v1.engine.async_llm:AsyncLLM": [
         Need("add_request(request_id, prompt)", hook="frontend.admission:add_request_async"),
@@ -209,7 +228,7 @@ _REPLIES: Table = {
     ],
     "vllm.sampling_params:RequestOutputKind": ["FINAL_ONLY"],
     "vllm.v1.engine.output_processor:OutputProcessor": [
-        Need("__init__()", hook="frontend.outputs:protect_output_processor"),
+        Need("__init__()", hook="frontend.setup:output_processor"),
         "process_outputs(engine_core_outputs, engine_core_timestamp, iteration_stats)",
         "request_states",
     ],
@@ -223,16 +242,18 @@ _REPLIES: Table = {
     "vllm.v1.metrics.stats": ["IterationStats"],
     "vllm.v1.engine.async_llm": ["InputStreamError"],
     "vllm.v1.engine.async_llm:AsyncLLM": [
-        Need("__init__(usage_context=)", hook="frontend.health:attach_canary"),
+        Need("__init__(usage_context=)", hook="frontend.setup:async_llm"),
         Need("generate(prompt, sampling_params, request_id)", hook="frontend.reply:number_choices"),
-        Need("get_supported_tasks()", hook="frontend.health:check_engines"),
+        Need("get_supported_tasks()", hook="frontend.setup:check_engines"),
         Need(
             "check_health_generate(timeout_s)",
             hook="frontend.health:check_health_generate",
             since="0.35",
             stand_in=releases.check_health_generate,
         ),
-        *("engine_core", "output_processor", "errored", "tokenizer"),
+        Need("collective_rpc()", hook="frontend.health:without_canaries"),
+        Need("reset_prefix_cache()", hook="frontend.health:without_canaries"),
+        *("engine_core", "output_processor", "errored", "tokenizer", "abort(request_id)"),
     ],
     "vllm.v1.engine.core_client:AsyncMPClient": [
         *("_call_utility_async(method, engine=)", "core_engines"),
@@ -252,7 +273,7 @@ _REPLIES: Table = {
     "vllm.entrypoints.generate.beam_search.utils:BeamSearchInstance": ["beams", "completed"],
     "vllm.entrypoints.generate.beam_search.utils:BeamSearchSequence": ["tokens"],
     "vllm.entrypoints.launchers.app": [
-        Need("init_exception_handler", hook="frontend.middleware:add_middleware"),
+        Need("init_exception_handler", hook="frontend.setup:app"),
     ],
     "vllm.entrypoints.serve.engine.serving:BaseServing": [
         Need(
@@ -277,7 +298,7 @@ _REPLIES: Table = {
 NEEDS = [
     *(
         need
-        for part in (_START_UP, _WORKER, _ENGINE, _ADMISSION, _REPLIES)
+        for part in (_START_UP, _WORKER, _ORIGIN, _ENGINE, _ADMISSION, _REPLIES)
         for need in placed(part)
     ),
     *(need for option, (part, _) in OPTIONS.items() for need in placed(part, option)),

@@ -14,8 +14,11 @@ if TYPE_CHECKING:
 INVALID_LOGITS = "invalid_logits"
 NO_ALLOWED_TOKEN = "no_allowed_token"
 INVALID_PARAMETERS = "invalid_parameters"
-ERROR_NAMES = (INVALID_LOGITS, NO_ALLOWED_TOKEN, INVALID_PARAMETERS)
+INVALID_OUTPUT = "invalid_output"
+ERROR_NAMES = (INVALID_LOGITS, NO_ALLOWED_TOKEN, INVALID_PARAMETERS, INVALID_OUTPUT)
+MODEL_ERRORS = (INVALID_LOGITS, INVALID_OUTPUT)  # The others are the request's own doing.
 
+_DEAD = "NaN, infinite or all-equal logits"
 _BANNING_BIAS = math.sqrt(3.4e38)  # Scaling may take a bias this low to -inf in float32.
 
 
@@ -50,14 +53,38 @@ def invalid_logits(
     wider_dtype: str | None,
 ) -> str:
     if verdict != Verdict.DAMAGED:
-        opening = model_fault(where)
+        opening = model_fault(where, _DEAD)
     else:
         why = f", {why_no_repair}," if why_no_repair else ""
         opening = model_fault(where, f"a few NaN logits{why}")
+    return f"{opening}, {why_no_retry}.{_what_to_try(wider_dtype)}"
+
+
+def weights_discarded(where: str) -> str:
+    return (
+        f"{model_fault(where, _DEAD)}. A level-2 sleep has discarded its weights: load them again."
+    )
+
+
+def invalid_output(why_no_retry: WhyNoRetry, wider_dtype: str | None) -> str:
+    opening = f"{INVALID_OUTPUT}: the model produced NaN or infinite values"
+    return f"{opening}, {why_no_retry}.{_what_to_try(wider_dtype)}"
+
+
+def naming_input(message: str, input_name: str) -> str:
+    """For `invalid_output`. The engine does not know a request's place in its batch."""
+    return message.replace(": ", f": for {input_name}, ", 1)
+
+
+def encoding_overflow(input_name: str, embed_dtype: str) -> str:
+    return f"{embed_dtype} cannot hold the output for {input_name}. Ask for float32"
+
+
+def _what_to_try(wider_dtype: str | None) -> str:
     hint = f" float16 overflows easily: try --dtype {wider_dtype}." if wider_dtype else ""
     return (
-        f"{opening}, {why_no_retry}.{hint} "
-        "To find the cause, run `python -m vllm_safe_sampler.doctor MODEL` with this prompt."
+        f"{hint} To find the cause, run `python -m vllm_safe_sampler.doctor MODEL` "
+        "with this prompt."
     )
 
 

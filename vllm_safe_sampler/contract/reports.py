@@ -9,7 +9,7 @@ from vllm_safe_sampler.contract.messages import ERROR_NAMES
 from vllm_safe_sampler.contract.verdict import Verdict
 
 FAULTS = ("damaged", "dead", "empty")
-OUTCOMES = ("healed", "inherited", "repaired", "failed")
+OUTCOMES = ("healed", "inherited", "repaired", "failed", "observed")
 
 # A key of `SamplingParams.extra_args`. The frontend sets it where a reply cannot carry a mark.
 NO_REPAIRS = "safe_sampler_no_repairs"
@@ -21,11 +21,13 @@ Mark = dict[str, int]
 class StepReport:
     """One request's rows in one step. Sent only if some row is not healthy."""
 
-    # One for each sampled token. Rejected drafts and unfinished prefills sample none.
+    # One for each sampled token, or for a pooling model's output. Rejected drafts and unfinished
+    # prefills have none.
     tokens: list[Verdict] = field(default_factory=list)
     # By prompt position, for rows that gave a prompt logprob.
     prompt: dict[int, Verdict] = field(default_factory=dict)
-    during_weight_update: bool = False
+    # No weights have been loaded since a level-2 sleep.
+    weights_discarded: bool = False
     # The error's message, if the worker could not take on the request's parameters.
     refusal: str | None = None
 
@@ -47,11 +49,10 @@ class Tally:
     inherited: int = _bits(3)  # Healed, and the NaN may have been another request's.
     repaired: int = _bits(1)
     failed: int = _bits(1)
+    observed: int = _bits(1)  # Policy `observe` did not make it.
     repaired_steps: int = _bits(28)
-    # On a request that failed: which of ERROR_NAMES, from 1, and what the canary needs.
-    error_number: int = _bits(3)
+    error_number: int = _bits(3)  # Which of ERROR_NAMES, from 1.
     engine_rank: int = _bits(16)
-    during_weight_update: int = _bits(1)
 
     @property
     def retries(self) -> int:

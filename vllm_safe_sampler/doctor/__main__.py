@@ -90,10 +90,10 @@ def _read_body(path: str) -> dict[str, Any]:
         raise CannotRunError(f"cannot read {path}: {error.strerror}") from error
     except (ValueError, RecursionError) as error:
         raise CannotRunError(f"{path} is not valid JSON: {error}") from error
-    if not isinstance(body, dict) or not body.keys() & {"prompt", "messages"}:
+    if not isinstance(body, dict) or not body.keys() & {"prompt", "messages", "input"}:
         raise CannotRunError(
-            f"{path} must hold one request to /v1/completions or /v1/chat/completions: "
-            'an object with "prompt" or "messages"'
+            f"{path} must hold one request to /v1/completions, /v1/chat/completions or "
+            '/v1/embeddings: an object with "prompt", "messages" or "input"'
         )
     return body
 

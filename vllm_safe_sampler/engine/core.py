@@ -1,24 +1,28 @@
 """vLLM's engine core, with a safe scheduler and a health status that its API servers share."""
 
 import weakref
+from typing import Any
 
+from typing_extensions import override
 from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.engine.core import EngineCore
 
 from vllm_safe_sampler import settings
 from vllm_safe_sampler.attach.seams import UnprotectedError, adopt
+from vllm_safe_sampler.contract.status import EngineStatus, WeightsStatus
+from vllm_safe_sampler.engine.observer import ObservingScheduler
 from vllm_safe_sampler.engine.scheduler import SafeScheduler
-
-FINDINGS_PER_RANK = 3
 
 
 class SafeEngineCore(EngineCore):
     def set_up(self, wider_dtype: str | None) -> None:
         self._wider_dtype = wider_dtype
+        self._ranks: list[WeightsStatus] = []
+        self._tried_version: int | None = None
         self._fails_canary = False
 
     @property
-    def scheduler(self) -> SafeScheduler:
+    def scheduler(self) -> Scheduler:
         return self._safe_scheduler
 
     @scheduler.setter
@@ -27,15 +31,43 @@ class SafeEngineCore(EngineCore):
         if not isinstance(scheduler, Scheduler):
             raise UnprotectedError(f"{type(scheduler).__name__} is not one of vLLM's schedulers")
         core = weakref.proxy(self)  # A cycle would keep the model's memory after `del llm`.
-        self._safe_scheduler = adopt(scheduler, SafeScheduler)
-        self._safe_scheduler.set_up(lambda: core._weight_findings(), self._wider_dtype)
 
-    def safe_sampler_status(self, fails_canary: bool | None = None) -> tuple[str, bool]:
-        """A utility method, which API servers call by name."""
+        def ask_ranks(method: str, *args: object) -> list[Any]:
+            return core.collective_rpc(method, args=args)
+
+        if settings.only_observes():
+            adopt(scheduler, ObservingScheduler).set_up(ask_ranks)
+        else:
+            adopt(scheduler, SafeScheduler).set_up(ask_ranks, self._wider_dtype)
+        self._safe_scheduler = scheduler
+
+    @override
+    def reset_prefix_cache(self, *args: Any, **kwargs: Any) -> bool:
+        """The only sign of weights that are written in place: their trainer must call this."""
+        if not self.model_executor.is_sleeping:  # Else `wake_up` will tell the ranks.
+            self.collective_rpc("safe_sampler_note_change")
+        return super().reset_prefix_cache(*args, **kwargs)
+
+    def safe_sampler_status(
+        self, tried_version: int | None = None, fails_canary: bool | None = None
+    ) -> tuple[object, ...]:
+        """API servers call this by name, and get an `EngineStatus` as a tuple, which msgpack takes.
+
+        With arguments, they tell of a canary that ran on that version of the weights.
+        """
+        if tried_version is not None:
+            self._tried_version = tried_version
         if fails_canary is not None:
             self._fails_canary = fails_canary
-        return settings.identity(), self._fails_canary
-
-    def _weight_findings(self) -> list[str]:
-        ranks = self.collective_rpc("safe_sampler_findings")
-        return [finding for findings in ranks for finding in findings[:FINDINGS_PER_RANK]]
+        if not self.model_executor.is_sleeping:  # A checkpointed worker does not answer.
+            self._ranks = self.collective_rpc("safe_sampler_status")
+        version = sum(rank.version for rank in self._ranks)
+        status = EngineStatus(
+            settings.identity(),
+            version,
+            can_run=not self.is_sleeping() and all(rank.can_run for rank in self._ranks),
+            num_findings=sum(rank.num_findings for rank in self._ranks),
+            is_tried=version == self._tried_version,
+            fails_canary=self._fails_canary,
+        )
+        return tuple(status)

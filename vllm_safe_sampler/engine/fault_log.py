@@ -5,6 +5,9 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from vllm_safe_sampler.attach.seams import logger
+from vllm_safe_sampler.contract.messages import position_name
+from vllm_safe_sampler.contract.verdict import Verdict
+from vllm_safe_sampler.engine.diagnosis import AskRanks, Diagnosis, RequestKV
 
 if TYPE_CHECKING:
     from vllm.v1.request import Request
@@ -14,19 +17,38 @@ WINDOW_SECONDS = 10
 
 
 class FaultLog:
-    def __init__(self, weight_findings: Callable[[], list[str]]) -> None:
-        self._weight_findings = weight_findings
+    def __init__(self, ask_ranks: AskRanks) -> None:
+        self._diagnosis = Diagnosis(ask_ranks)
         self._window_start = -float(WINDOW_SECONDS)
         self._lines = 0
         self._skipped = 0
 
-    def write(self, request: "Request", event: str, model_fault: bool) -> None:
+    def fault(
+        self,
+        request: "Request",
+        verdict: Verdict,
+        position: int,
+        action: str,
+        kv: RequestKV,
+        lasts: bool,
+    ) -> None:
+        where = position_name(position, request.num_prompt_tokens)
+        row = f"{verdict.name.lower()} row at {where}"
+        what = row if request.sampling_params else "output not finite"
+        if verdict == Verdict.EMPTY:
+            self.write(request, f"{what}, {action}")
+        else:
+            self.write(request, f"{what}, {action}", lambda: self._diagnosis.notes(kv, lasts))
+
+    def write(
+        self, request: "Request", event: str, examine: Callable[[], list[str]] = list
+    ) -> None:
         if (now := time.monotonic()) - self._window_start >= WINDOW_SECONDS:
             self._window_start, self._lines = now, 0
         if self._lines == LINES_PER_WINDOW:
             self._skipped += 1
             return
-        notes = self._weight_findings() if model_fault else []
+        notes = examine()
         if self._skipped:
             notes.append(f"{self._skipped} earlier faults were not logged")
         self._lines, self._skipped = self._lines + 1, 0

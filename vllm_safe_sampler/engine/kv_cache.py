@@ -8,6 +8,7 @@ from vllm.v1.kv_cache_interface import KVCacheConfig
 
 from vllm_safe_sampler.attach import releases
 from vllm_safe_sampler.attach.seams import adopt
+from vllm_safe_sampler.engine.diagnosis import RequestKV
 
 if TYPE_CHECKING:
     from vllm.v1.core.encoder_cache_manager import EncoderCacheManager
@@ -26,6 +27,11 @@ def zero_new_blocks(kv_cache_config: KVCacheConfig) -> None:
     only after a verdict would miss requests that were cancelled before they got one.
     """
     adopt(kv_cache_config, _SettableConfig).needs_kv_cache_zeroing = True
+
+
+def held_by(manager: KVCacheManager, request: Request) -> RequestKV:
+    block_ids = [list(held) for held in manager.get_block_ids(request.request_id)]
+    return RequestKV(block_ids, request.num_computed_tokens, request.num_prompt_tokens)
 
 
 def suspect_blocks(manager: KVCacheManager, request: Request) -> list[set[int]]:

@@ -25,6 +25,12 @@ class Fault(NamedTuple):
         return self.verdict != Verdict.EMPTY and self.why_no_retry is None
 
 
+def faulty_rows(report: StepReport, length: int) -> list[tuple[Verdict, int, int]]:
+    """In order, with the first three fields of a `Fault`."""
+    rows = [(verdict, position, 0) for position, verdict in sorted(report.prompt.items())]
+    return rows + [(verdict, length + i, i) for i, verdict in enumerate(report.tokens) if verdict]
+
+
 @dataclass
 class History:
     """What has happened to one request."""
@@ -38,9 +44,7 @@ class History:
 
     def find_fault(self, report: StepReport, length: int) -> Fault | None:
         """Rule on a step of a request that was `length` tokens long before it."""
-        rows = [(verdict, position, 0) for position, verdict in sorted(report.prompt.items())]
-        rows += [(verdict, length + i, i) for i, verdict in enumerate(report.tokens) if verdict]
-        for verdict, position, good_tokens in rows:
+        for verdict, position, good_tokens in faulty_rows(report, length):
             fault = Fault(verdict, position, good_tokens, self._why_no_retry(length + good_tokens))
             repairable = verdict == Verdict.DAMAGED and self.may_repair and self.may_retry
             if not repairable or (fault.retry and not self.repairs):

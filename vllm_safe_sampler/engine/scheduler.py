@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 from weakref import WeakKeyDictionary
@@ -10,7 +9,7 @@ from weakref import WeakKeyDictionary
 import torch
 from typing_extensions import override
 from vllm import envs
-from vllm.v1.engine import FinishReason
+from vllm.v1.request import RequestStatus
 
 from vllm_safe_sampler import settings
 from vllm_safe_sampler.attach import releases
@@ -19,6 +18,7 @@ from vllm_safe_sampler.contract.messages import WhyNoRepair
 from vllm_safe_sampler.contract.reports import NO_REPAIRS, StepReport, Tally
 from vllm_safe_sampler.contract.verdict import Verdict
 from vllm_safe_sampler.engine import kv_cache, transport
+from vllm_safe_sampler.engine.diagnosis import AskRanks, RequestKV
 from vllm_safe_sampler.engine.fault_log import FaultLog
 from vllm_safe_sampler.engine.retries import RetryingScheduler, retries_are_safe
 from vllm_safe_sampler.engine.rulings import Fault, History
@@ -39,13 +39,15 @@ class _FaultyStep:
     history: History
     had_drafts: bool
     had_cached_kv: bool
+    kv: RequestKV
     fault: Fault | None = None  # None where every row is repaired, or the request is refused.
     suspect_blocks: list[set[int]] = field(default_factory=list)
     outputs: list[EngineCoreOutput] = field(default_factory=list)
+    pooled: torch.Tensor | None = None  # A pooling model's output, once it is withheld.
 
 
 class SafeScheduler(RetryingScheduler):
-    def set_up(self, weight_findings: Callable[[], list[str]], wider_dtype: str | None) -> None:
+    def set_up(self, ask_ranks: AskRanks, wider_dtype: str | None) -> None:
         self.set_up_retries()
         self._strict = settings.policy() == settings.Policy.STRICT
         # It has no reader for our tallies, and takes that number for a 32-bit count.
@@ -53,8 +55,8 @@ class SafeScheduler(RetryingScheduler):
         self._has_worker_processes = transport.has_worker_processes(self.vllm_config)
         self._may_retry = retries_are_safe(self.vllm_config)
         self._wider_dtype = wider_dtype
-        self._weight_findings = weight_findings
-        self._fault_log = FaultLog(weight_findings)
+        self._ask_ranks = ask_ranks
+        self._fault_log = FaultLog(ask_ranks)
         self._histories: WeakKeyDictionary[Request, History] = WeakKeyDictionary()
         self._evicted_embeddings: set[str] = set()
 
@@ -62,7 +64,8 @@ class SafeScheduler(RetryingScheduler):
     def schedule(self, *args: Any, **kwargs: Any) -> SchedulerOutput:
         output = super().schedule(*args, **kwargs)
         for new in output.scheduled_new_reqs:
-            if new.sampling_params.extra_args and self._has_worker_processes:
+            params = new.sampling_params
+            if params is not None and params.extra_args and self._has_worker_processes:
                 transport.replace_unsendable(new)
         if self._evicted_embeddings:
             # vLLM lets workers keep an entry that is allocated again at once, as a retry's is.
@@ -80,13 +83,14 @@ class SafeScheduler(RetryingScheduler):
         model_runner_output.num_nans_in_logits = None
         steps = {}
         for index, req_id in enumerate(model_runner_output.req_ids):
-            if req_id in reports and _takes_output(request := self.requests.get(req_id)):
+            if req_id in reports and takes_output(request := self.requests.get(req_id)):
                 steps[req_id] = step = _FaultyStep(
                     request,
                     reports[req_id],
                     self._history(request),
                     had_drafts=req_id in scheduler_output.scheduled_spec_decode_tokens,
                     had_cached_kv=self.began_with_cached_kv(request),
+                    kv=kv_cache.held_by(self.kv_cache_manager, request),
                 )
                 self._withhold(step, model_runner_output, index)
         results = super().update_from_output(scheduler_output, model_runner_output)
@@ -100,8 +104,9 @@ class SafeScheduler(RetryingScheduler):
 
     def _history(self, request: Request) -> History:
         if request not in self._histories:
-            may_repair = self._why_no_repair(request) is None
-            self._histories[request] = History(may_repair, self._may_retry)
+            may_repair = bool(request.sampling_params) and self._why_no_repair(request) is None
+            tally = Tally(engine_rank=self.vllm_config.parallel_config.data_parallel_index)
+            self._histories[request] = History(may_repair, self._may_retry, tally)
         return self._histories[request]
 
     def _why_no_repair(self, request: Request) -> WhyNoRepair | None:
@@ -117,12 +122,16 @@ class SafeScheduler(RetryingScheduler):
             was_repairing = history.repairs
             step.fault = history.find_fault(step.report, request.num_tokens)
             if history.repairs and not was_repairing:
-                self._log(request, Verdict.DAMAGED, request.num_tokens, "repaired from here on")
+                row = Verdict.DAMAGED, request.num_tokens
+                self._fault_log.fault(request, *row, "repaired from here on", step.kv, lasts=True)
             if step.fault is None:
                 return
 
         good_tokens = step.fault.good_tokens if step.fault else 0
-        del output.sampled_token_ids[index][good_tokens:]
+        if request.sampling_params is None:
+            step.pooled, output.pooler_output[index] = output.pooler_output[index], None
+        else:
+            del output.sampled_token_ids[index][good_tokens:]
         if not good_tokens:  # vLLM asserts that these come with a token.
             output.prompt_logprobs_dict.pop(request.request_id, None)
             output.prompt_token_id_logprobs_dict.pop(request.request_id, None)
@@ -143,7 +152,7 @@ class SafeScheduler(RetryingScheduler):
             output.num_nans_in_logits = request.num_nans_in_logits
 
         # Good tokens may have finished the request before the fault mattered.
-        failed = bool(step.outputs) and step.outputs[-1].finish_reason == FinishReason.ERROR
+        failed = bool(step.outputs) and request.status == RequestStatus.FINISHED_ERROR
         if fault and (failed or not request.is_finished()):
             self._act_on_fault(step, fault, failed)
             request.num_nans_in_logits = self._packed(tally)
@@ -154,7 +163,8 @@ class SafeScheduler(RetryingScheduler):
         request, history = step.request, step.history
         inherited = fault.retry and self._may_be_a_clients_doing(step)
         history.count_fault(fault, request.num_tokens, inherited)
-        self._log(request, fault.verdict, fault.position, "ended" if failed else "retrying")
+        action = "ended" if failed else "retrying"
+        self._fault_log.fault(request, fault.verdict, fault.position, action, step.kv, lasts=failed)
         if not failed:
             self.retry(request)
             if step.had_drafts and fault.verdict == Verdict.DEAD:
@@ -168,18 +178,22 @@ class SafeScheduler(RetryingScheduler):
         if step.had_cached_kv:
             return True
         is_float16 = self.vllm_config.model_config.dtype == torch.float16
-        return step.had_drafts and (is_float16 or bool(self._weight_findings()))
+        return step.had_drafts and (
+            is_float16 or any(rank.num_findings for rank in self._ask_ranks("safe_sampler_status"))
+        )
 
     def _explain_error(self, step: _FaultyStep, output: EngineCoreOutput) -> None:
         tally = step.history.tally
         tally.error, output.stop_reason = self._error(step)
-        tally.engine_rank = self.vllm_config.parallel_config.data_parallel_index
-        tally.during_weight_update = step.report.during_weight_update
+        if step.pooled is not None:  # The frontend needs one, and no part of it may be used.
+            output.pooling_output = torch.full_like(step.pooled, torch.nan)
         output.num_nans_in_logits = self._packed(tally)
         if step.report.refusal or self._has_rust_frontend:  # Which hides the message of a 500.
-            self._fault_log.write(step.request, output.stop_reason, model_fault=False)
+            self._fault_log.write(step.request, output.stop_reason)
         if self._has_rust_frontend:
-            releases.explain_to_rust(output, is_bad_request=tally.error != messages.INVALID_LOGITS)
+            releases.explain_to_rust(
+                output, is_bad_request=tally.error not in messages.MODEL_ERRORS
+            )
         # vLLM sends these with a request's first token, and counts its prompt tokens from them.
         output.prefill_stats = step.request.take_prefill_stats()
 
@@ -191,6 +205,9 @@ class SafeScheduler(RetryingScheduler):
         request, fault = step.request, step.fault
         if fault is None:
             return messages.INVALID_PARAMETERS, step.report.refusal
+        why_no_retry = fault.why_no_retry or messages.WhyNoRetry.EXHAUSTED
+        if step.pooled is not None:
+            return messages.INVALID_OUTPUT, messages.invalid_output(why_no_retry, self._wider_dtype)
         where = messages.position_name(fault.position, request.num_prompt_tokens)
         if fault.verdict == Verdict.EMPTY:
             constraints = messages.constraints_at(
@@ -199,21 +216,14 @@ class SafeScheduler(RetryingScheduler):
                 self.vllm_config.model_config,
             )
             return messages.NO_ALLOWED_TOKEN, messages.no_allowed_token(where, constraints)
+        if step.report.weights_discarded:
+            return messages.INVALID_LOGITS, messages.weights_discarded(where)
         return messages.INVALID_LOGITS, messages.invalid_logits(
-            fault.verdict,
-            where,
-            fault.why_no_retry or messages.WhyNoRetry.EXHAUSTED,
-            self._why_no_repair(request),
-            self._wider_dtype,
+            fault.verdict, where, why_no_retry, self._why_no_repair(request), self._wider_dtype
         )
 
-    def _log(self, request: Request, verdict: Verdict, position: int, action: str) -> None:
-        where = messages.position_name(position, request.num_prompt_tokens)
-        event = f"{verdict.name.lower()} row at {where}, {action}"
-        self._fault_log.write(request, event, model_fault=verdict != Verdict.EMPTY)
 
-
-def _takes_output(request: Request | None) -> bool:
+def takes_output(request: Request | None) -> bool:
     """Steps that were in flight at a retry ran on the bad KV. They must not spend another one."""
     if request is None or request.is_finished():
         return False

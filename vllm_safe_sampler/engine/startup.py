@@ -28,11 +28,10 @@ def create_engine_config(stock: Callable[..., VllmConfig], *args: Any, **kwargs:
     _check_vllm()
     config = stock(*args, **kwargs)
     require_names(inspect_vllm().missing_for(config))
-    if generates(config):
-        if envs.VLLM_RAISE_ON_LOGIT_NANS:
-            raise UnprotectedError("VLLM_RAISE_ON_LOGIT_NANS asks for one NaN to kill the engine")
-        if cause := releases.why_v1_runner(config):
-            raise UnprotectedError(f"this vLLM picks its V1 model runner because of {cause}")
+    if envs.VLLM_RAISE_ON_LOGIT_NANS and config.model_config.runner_type != "pooling":
+        raise UnprotectedError("VLLM_RAISE_ON_LOGIT_NANS asks for one NaN to kill the engine")
+    if cause := releases.why_v1_runner(config):
+        raise UnprotectedError(f"this vLLM picks its V1 model runner because of {cause}")
     return config
 
 
@@ -46,8 +45,6 @@ def protect_workers(
     from vllm_safe_sampler.engine.core import SafeEngineCore
     from vllm_safe_sampler.engine.kv_cache import zero_new_blocks
 
-    if not generates(vllm_config):
-        return stock(core, vllm_config)
     for feature, names in inspect_vllm().lost.items():
         logger.warning(
             "safe sampler: without %s, as this vLLM has no %s", feature, ", ".join(names)
@@ -67,14 +64,11 @@ def protect_workers(
     policy = settings.policy()
     logger.info("safe sampler active on %d/%d workers, policy %s", len(ranks), num_ranks, policy)
 
-    zero_new_blocks(kv_config)
+    if not settings.only_observes():
+        zero_new_blocks(kv_config)
     has_bfloat16 = all(rank.has_bfloat16 for rank in ranks)
     adopt(core, SafeEngineCore).set_up(wider_dtype(vllm_config.model_config.dtype, has_bfloat16))
     return kv_config
-
-
-def generates(config: VllmConfig) -> bool:
-    return config.model_config.runner_type != "pooling"
 
 
 def _check_vllm() -> None:
@@ -84,7 +78,8 @@ def _check_vllm() -> None:
 
 def _ask_ranks(core: EngineCore, try_fusion: bool) -> list[setup.RankStatus]:
     try:
-        ranks = core.collective_rpc(setup.protect, args=(try_fusion, settings.fused_on_gpu()))
+        options = try_fusion, settings.fused_on_gpu(), settings.only_observes()
+        ranks = core.collective_rpc(setup.protect, args=options)
     except UnprotectedError:
         raise
     except Exception as error:
@@ -102,7 +97,8 @@ def _may_fuse(config: VllmConfig) -> bool:
         return False
     # These modes need vLLM's own noise, arithmetic or processed logits.
     return not (
-        envs.VLLM_BATCH_INVARIANT
+        settings.only_observes()
+        or envs.VLLM_BATCH_INVARIANT
         or config.watermark_config is not None
         or config.model_config.use_fp64_gumbel
         or config.model_config.return_sampling_mask

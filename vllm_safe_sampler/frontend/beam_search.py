@@ -6,13 +6,21 @@ from collections.abc import Callable
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any
 
+from vllm.entrypoints.generate.beam_search.utils import BeamSearchOutput
+
 from vllm_safe_sampler.contract.reports import Mark, total_mark
 from vllm_safe_sampler.frontend.offline import beam_step_handler, first_error, raise_if_strict
 
 if TYPE_CHECKING:
-    from vllm.entrypoints.generate.beam_search.utils import BeamSearchInstance, BeamSearchOutput
+    from vllm.entrypoints.generate.beam_search.utils import BeamSearchInstance
     from vllm.entrypoints.llm import LLM
     from vllm.outputs import CompletionOutput, RequestOutput
+
+
+class MarkedBeamSearchOutput(BeamSearchOutput):
+    """vLLM's class has slots, and so no room for ours."""
+
+    safe_sampler: Mark | None = None
 
 
 # A fault in any of a prompt's beams has shaped those that survive, too. vLLM has one instance
@@ -27,12 +35,11 @@ def beam_search(
     by_prompt: _Marks = {}
     token = _marks.set(by_prompt)
     try:
-        outputs = stock(*args, **kwargs)
+        outputs = [MarkedBeamSearchOutput(output.sequences) for output in stock(*args, **kwargs)]
     finally:
         _marks.reset(token)
-    marks = iter(by_prompt.values())
-    for output in outputs:
-        output.safe_sampler = total_mark(next(marks, ()))
+    for output, marks in zip(outputs, by_prompt.values(), strict=False):
+        output.safe_sampler = total_mark(marks)
     return raise_if_strict(outputs, "sequences")
 
 

@@ -10,6 +10,7 @@ from vllm.exceptions import GenerationError, VLLMValidationError
 
 from vllm_safe_sampler.contract.messages import (
     INVALID_LOGITS,
+    INVALID_OUTPUT,
     INVALID_PARAMETERS,
     NO_ALLOWED_TOKEN,
 )
@@ -28,6 +29,10 @@ class FaultError(GenerationError):
 
 class InvalidLogitsError(FaultError):
     name = INVALID_LOGITS
+
+
+class InvalidOutputError(FaultError):
+    name = INVALID_OUTPUT
 
 
 class _BadRequestError(VLLMValidationError, FaultError):

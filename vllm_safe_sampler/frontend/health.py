@@ -1,57 +1,69 @@
-"""Hooks of `AsyncLLM`: its engines are protected, and its readiness includes their canaries."""
+"""Hooks of `AsyncLLM`: it is ready once its canaries have had their chance, and none fails."""
 
 from __future__ import annotations
 
 import asyncio
-import inspect
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+import contextlib
+from collections.abc import Awaitable, Callable
+from typing import TYPE_CHECKING, Any, TypeVar
 
-from vllm.usage.usage_lib import UsageContext
 from vllm.v1.engine.exceptions import EngineUnhealthyError
 
-from vllm_safe_sampler import settings
-from vllm_safe_sampler.attach.seams import UnprotectedError
-from vllm_safe_sampler.engine.startup import generates
-from vllm_safe_sampler.frontend.canary import Canary, engine_ranks, engine_status
+from vllm_safe_sampler.contract.messages import INVALID_LOGITS, INVALID_OUTPUT
+from vllm_safe_sampler.frontend.engines import all_statuses
 
 if TYPE_CHECKING:
     from vllm.v1.engine.async_llm import AsyncLLM
 
-_SERVERS = (UsageContext.OPENAI_API_SERVER, UsageContext.OPENAI_BATCH_RUNNER)
+    from vllm_safe_sampler.contract.status import EngineStatus
 
-
-def attach_canary(stock: Callable[..., None], llm: AsyncLLM, *args: Any, **kwargs: Any) -> None:
-    stock(llm, *args, **kwargs)
-    llm.safe_sampler_canary = Canary(llm)
-    llm.output_processor.on_invalid_logits = llm.safe_sampler_canary.suspect
-    arguments = inspect.signature(stock).bind(llm, *args, **kwargs).arguments
-    llm.output_processor.callers_see_marks = arguments.get("usage_context") not in _SERVERS
-
-
-async def check_engines(stock: Callable[..., Any], llm: AsyncLLM) -> Any:
-    """Hooks the server's first call to its engines, which other machines may have started."""
-    if generates(llm.vllm_config) and not llm.safe_sampler_canary.engines_checked:
-        for rank in engine_ranks(llm):
-            try:
-                theirs, _ = await engine_status(llm, rank)
-            except Exception as error:
-                raise UnprotectedError(f"engine {rank} runs without it ({error})") from error
-            if theirs != settings.identity():
-                raise UnprotectedError(f"engine {rank} runs {theirs}, not {settings.identity()}")
-        llm.safe_sampler_canary.engines_checked = True
-    return await stock(llm)
+T = TypeVar("T")
 
 
 async def check_health_generate(stock: Callable[..., Any], llm: AsyncLLM, timeout_s: float) -> None:
+    deadline = asyncio.get_running_loop().time() + timeout_s
     await stock(llm, timeout_s)
-    if not generates(llm.vllm_config):
-        return
-    ranks = engine_ranks(llm)
-    statuses = await asyncio.gather(*(engine_status(llm, rank) for rank in ranks))
-    if broken := [rank for rank, (_, is_broken) in zip(ranks, statuses, strict=True) if is_broken]:
-        raise EngineUnhealthyError(
-            f"The model gives NaN or infinite logits for ordinary prompts (engine ranks: {broken})",
-            reason="invalid_logits",
-            engine_ranks=broken,
-        )
+    canary, statuses = llm.safe_sampler_canary, await all_statuses(llm)
+    for rank in _ranks(statuses, lambda status: status.fails_canary):
+        if rank not in canary.failing:  # Another API server found it, and may have gone since.
+            canary.suspect(rank)
+    _raise_if_unfit(llm, statuses)
+    if untried := _ranks(statuses, lambda status: not status.is_tried):
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout_at(deadline):
+                await asyncio.gather(*map(canary.decide, untried))
+                statuses = await all_statuses(llm)
+        _raise_if_unfit(llm, statuses)
+    if untried := _ranks(statuses, lambda status: not status.is_tried):
+        raise _unready("No canary has run on these weights yet", "canary_pending", untried)
+
+
+async def without_canaries(
+    stock: Callable[..., Awaitable[T]], llm: AsyncLLM, *args: Any, **kwargs: Any
+) -> T:
+    """For a trainer's calls, which assume that no request is running.
+
+    A canary's blocks would make `reset_prefix_cache` fail, and `collective_rpc` may put its
+    memory to sleep.
+    """
+    async with llm.safe_sampler_canary.standing_aside():
+        return await stock(llm, *args, **kwargs)
+
+
+def _raise_if_unfit(llm: AsyncLLM, statuses: dict[int, EngineStatus]) -> None:
+    if broken := _ranks(statuses, lambda status: status.fails_canary):
+        pools = llm.model_config.runner_type == "pooling"
+        what, reason = ("outputs", INVALID_OUTPUT) if pools else ("logits", INVALID_LOGITS)
+        raise _unready(f"The model gives unusable {what} for ordinary prompts", reason, broken)
+    if resting := _ranks(statuses, lambda status: not status.can_run):
+        raise _unready("The weights are asleep or being updated", "sleeping", resting)
+
+
+def _ranks(statuses: dict[int, EngineStatus], test: Callable[[EngineStatus], bool]) -> list[int]:
+    return [rank for rank, status in statuses.items() if test(status)]
+
+
+def _unready(message: str, reason: str, ranks: list[int]) -> EngineUnhealthyError:
+    return EngineUnhealthyError(
+        f"{message} (engine ranks: {ranks})", reason=reason, engine_ranks=ranks
+    )

@@ -1,25 +1,75 @@
 """Prometheus metrics. Not named `vllm:`, because vLLM unregisters those as it starts."""
 
+import collections
+from collections.abc import Iterable
+
 from prometheus_client import Counter, Gauge
 
+import vllm_safe_sampler
+from vllm_safe_sampler import settings
 from vllm_safe_sampler.contract.messages import ERROR_NAMES
-from vllm_safe_sampler.contract.reports import FAULTS, OUTCOMES
+from vllm_safe_sampler.contract.reports import FAULTS, OUTCOMES, Tally
 
-_faults = Counter("safe_sampler_faults", "Faulty rows of logits, by verdict.", ["kind"])
-_retries = Counter("safe_sampler_retries", "Requests recomputed, by outcome.", ["outcome"])
-_errors = Counter("safe_sampler_errors", "Requests ended, by error.", ["error"])
-_repairs = Counter("safe_sampler_repairs", "Rows that were used with their NaN tokens banned.")
+_ENGINE = ["model_name", "engine"]  # As on vLLM's own metrics.
+_faults = Counter("safe_sampler_faults", "Faulty rows of logits, by verdict.", [*_ENGINE, "kind"])
+_retries = Counter(
+    "safe_sampler_retries", "Requests recomputed, by outcome.", [*_ENGINE, "outcome"]
+)
+_errors = Counter("safe_sampler_errors", "Requests ended, by error.", [*_ENGINE, "error"])
+_repairs = Counter("safe_sampler_repairs", "Rows used with their NaN tokens banned.", _ENGINE)
 
-# By the name of the count, which is a field of `Tally` or an error. All start at zero.
-COUNTERS = {
-    **{kind: _faults.labels(kind) for kind in FAULTS},
-    **{outcome: _retries.labels(outcome) for outcome in OUTCOMES},
-    **{error: _errors.labels(error) for error in ERROR_NAMES},
-    "repaired_steps": _repairs,
+# By the name of the count, which is a field of `Tally` or an error: the metric and its last label.
+_COUNTERS: dict[str, tuple[Counter, tuple[str, ...]]] = {
+    **{kind: (_faults, (kind,)) for kind in FAULTS},
+    **{outcome: (_retries, (outcome,)) for outcome in OUTCOMES},
+    **{error: (_errors, (error,)) for error in ERROR_NAMES},
+    "repaired_steps": (_repairs, ()),
 }
 
-CANARY_FAILING = Gauge(
-    "safe_sampler_canary_failing",
-    "1 while an engine fails the server's own prompts.",
-    multiprocess_mode="livemax",
+
+def _gauge(name: str, meaning: str, labels: list[str]) -> Gauge:
+    # Each API server reads these from the same engines, so the latest reading holds.
+    return Gauge(name, meaning, labels, multiprocess_mode="livemostrecent")
+
+
+_canary_failing = _gauge(
+    "safe_sampler_canary_failing", "1 while an engine fails the server's own prompts.", _ENGINE
 )
+_weight_findings = _gauge(
+    "safe_sampler_weight_findings", "Loaded tensors that are not finite, over all ranks.", _ENGINE
+)
+_info = _gauge("safe_sampler_info", "Always 1.", [*_ENGINE, "version", "policy"])
+
+
+class Metrics:
+    """Those of one `LLM` or `AsyncLLM`."""
+
+    def __init__(self) -> None:
+        self.totals = collections.Counter(dict.fromkeys(_COUNTERS, 0))
+        self.model_name = ""
+        self._ranks: set[int] = set()
+
+    def set_engines(self, ranks: Iterable[int]) -> None:
+        """A new engine's series start at zero. One that scaling has removed raises no alarm."""
+        before, self._ranks = self._ranks, set(ranks)
+        for rank in before ^ self._ranks:
+            self.set_status(rank, fails_canary=False, num_findings=0)
+            build = vllm_safe_sampler.__version__, settings.policy()
+            _info.labels(self.model_name, rank, *build).set(rank in self._ranks)
+            for name in _COUNTERS:
+                self.count(name, rank, 0)
+
+    def set_status(self, rank: int, fails_canary: bool, num_findings: int) -> None:
+        _canary_failing.labels(self.model_name, rank).set(fails_canary)
+        _weight_findings.labels(self.model_name, rank).set(num_findings)
+
+    def count_news(self, tally: Tally, before: Tally) -> None:
+        """Of everything but the error."""
+        for name in *FAULTS, *OUTCOMES, "repaired_steps":
+            if (amount := getattr(tally, name) - getattr(before, name)) > 0:
+                self.count(name, tally.engine_rank, amount)
+
+    def count(self, name: str, rank: int, amount: int = 1) -> None:
+        self.totals[name] += amount
+        counter, labels = _COUNTERS[name]
+        counter.labels(self.model_name, rank, *labels).inc(amount)

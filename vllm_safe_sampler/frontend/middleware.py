@@ -1,23 +1,21 @@
 """Adds our mark to replies and our header to errors, on every HTTP route at once."""
 
 import json
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable
 
 from fastapi import FastAPI
 from starlette.datastructures import MutableHeaders
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from vllm_safe_sampler.attach import releases
-from vllm_safe_sampler.contract.messages import INVALID_LOGITS
+from vllm_safe_sampler.contract.messages import MODEL_ERRORS
 from vllm_safe_sampler.frontend.admission import bodies
 from vllm_safe_sampler.frontend.reply import Reply, current_reply
 
 _EVENT_DATA = b"data: "
 
 
-def add_middleware(stock: Callable[..., None], app: FastAPI) -> None:
-    """Hooks a step before vLLM adds its own, so that ours sees bodies before any compression."""
-    stock(app)
+def add_to(app: FastAPI) -> None:
     app.add_middleware(ReplyMiddleware)
     bodies.add_handlers(app)
     releases.provide_readiness_route(app)
@@ -40,16 +38,17 @@ class ReplyMiddleware:
 
 def editing_send(scope: Scope, reply: Reply, send: Send) -> Send:
     held_start: Message | None = None
-    in_body = False
+    in_body = is_event_stream = False
 
     # Not a coroutine: this is all that a chunk of a healthy stream pays.
     def forward(message: Message) -> Awaitable[None]:
         return send(message) if in_body and not reply.marks and not reply.error else edit(message)
 
     async def edit(message: Message) -> None:
-        nonlocal held_start, in_body
+        nonlocal held_start, in_body, is_event_stream
         if message["type"] == "http.response.start":
             headers = MutableHeaders(scope=message)
+            is_event_stream = "event-stream" in headers.get("content-type", "")
             if message["status"] >= 400:
                 if reply.error and not _another_replica_may_do(scope, reply.error.name):
                     headers["x-should-retry"] = "false"
@@ -61,7 +60,7 @@ def editing_send(scope: Scope, reply: Reply, send: Send) -> Send:
             MutableHeaders(scope=held_start)["content-length"] = str(len(message["body"]))
             await send(held_start)
             held_start = None
-        elif message.get("body"):
+        elif is_event_stream and message.get("body"):
             lines = message["body"].split(b"\n")
             message["body"] = b"\n".join(_marked_event(line, reply) for line in lines)
         in_body = True
@@ -72,7 +71,7 @@ def editing_send(scope: Scope, reply: Reply, send: Send) -> Send:
 
 def _another_replica_may_do(scope: Scope, error_name: str) -> bool:
     canary = scope["app"].state.engine_client.safe_sampler_canary
-    return error_name == INVALID_LOGITS and bool(canary.failing)
+    return error_name in MODEL_ERRORS and bool(canary.failing)
 
 
 def _marked_event(line: bytes, reply: Reply) -> bytes:

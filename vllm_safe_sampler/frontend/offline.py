@@ -1,4 +1,4 @@
-"""The offline `LLM`: its counts, and what a call does about requests that failed."""
+"""The offline `LLM`: what a call does about requests that failed."""
 
 from collections.abc import Callable
 from contextvars import ContextVar
@@ -6,14 +6,15 @@ from typing import Any
 
 from vllm_safe_sampler import settings
 from vllm_safe_sampler.contract.messages import ERROR_NAMES
-from vllm_safe_sampler.contract.reports import FAULTS, OUTCOMES
 
 # Set during a beam search, which runs the engine once for each token.
 beam_step_handler: ContextVar[Callable[[list[Any]], None] | None] = ContextVar("beam", default=None)
+# Set during a pooling call, to collect the messages of its failed requests.
+pooling_errors: ContextVar[list[str] | None] = ContextVar("pooling_errors", default=None)
 
 
 class FailedRequestsError(RuntimeError):
-    """Raised under policy `strict` once a batch has finished, if any of its requests failed."""
+    """Raised once a batch has finished, if a request failed: under `strict`, and for pooling."""
 
     def __init__(self, message: str, outputs: list[Any], failed_indices: list[int]) -> None:
         super().__init__(message, outputs, failed_indices)  # All in `args`, so that it pickles.
@@ -22,22 +23,6 @@ class FailedRequestsError(RuntimeError):
 
     def __str__(self) -> str:
         return self.args[0]
-
-
-def stats(llm: Any) -> dict[str, Any]:
-    """What `/metrics` would show for this `LLM`, and every rank's non-finite weights."""
-    counts = getattr(llm.llm_engine.output_processor, "counts", None)
-    if counts is None:
-        raise ValueError("This LLM runs without the safe sampler, so nothing was counted.")
-    pooling = llm.llm_engine.model_config.runner_type == "pooling"
-    ranks = [] if pooling else llm.collective_rpc("safe_sampler_findings")
-    return {
-        "faults": {kind: counts[kind] for kind in FAULTS},
-        "retries": {outcome: counts[outcome] for outcome in OUTCOMES},
-        "errors": {error: counts[error] for error in ERROR_NAMES},
-        "repairs": counts["repaired_steps"],
-        "weight_findings": [finding for rank in ranks for finding in rank],
-    }
 
 
 def run_engine(stock: Callable[..., list[Any]], *args: Any, **kwargs: Any) -> list[Any]:
@@ -54,11 +39,15 @@ def raise_if_strict(outputs: list[Any], completions: str) -> list[Any]:
         return outputs
     errors = [first_error(getattr(output, completions)) for output in outputs]
     if failed := [index for index, error in enumerate(errors) if error]:
-        first = f"The first, at index {failed[0]}: {errors[failed[0]]}"
-        raise FailedRequestsError(
-            f"{len(failed)} of {len(outputs)} requests failed. {first}", outputs, failed
-        )
+        raise failed_requests(outputs, failed, str(errors[failed[0]]))
     return outputs
+
+
+def failed_requests(outputs: list[Any], failed: list[int], error: str) -> FailedRequestsError:
+    first = f"The first, at index {failed[0]}: {error}"
+    return FailedRequestsError(
+        f"{len(failed)} of {len(outputs)} requests failed. {first}", outputs, failed
+    )
 
 
 def first_error(completions: Any) -> str | None:

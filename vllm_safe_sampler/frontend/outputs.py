@@ -3,41 +3,31 @@
 from __future__ import annotations
 
 import copy
-from collections import Counter
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from typing_extensions import override
-from vllm import envs
 from vllm.outputs import CompletionOutput
 from vllm.sampling_params import RequestOutputKind
 from vllm.v1.engine.output_processor import OutputProcessor, RequestState
 from vllm.v1.metrics.stats import IterationStats
 
-from vllm_safe_sampler.attach.seams import UnprotectedError, adopt
-from vllm_safe_sampler.contract.messages import INVALID_LOGITS
-from vllm_safe_sampler.contract.reports import FAULTS, NO_REPAIRS, OUTCOMES, Tally
+from vllm_safe_sampler.attach.seams import adopt
+from vllm_safe_sampler.contract.messages import INVALID_OUTPUT, MODEL_ERRORS
+from vllm_safe_sampler.contract.reports import NO_REPAIRS, Tally
 from vllm_safe_sampler.frontend import errors
 from vllm_safe_sampler.frontend.collector import FailingCollector
-from vllm_safe_sampler.frontend.metrics import COUNTERS
+from vllm_safe_sampler.frontend.metrics import Metrics
+from vllm_safe_sampler.frontend.offline import pooling_errors
 from vllm_safe_sampler.frontend.reply import Reply, current_reply
 
 if TYPE_CHECKING:
     from vllm.engine.protocol import EngineClient
-    from vllm.outputs import RequestOutput
+    from vllm.outputs import PoolingOutput, RequestOutput
     from vllm.v1.engine import EngineCoreOutput, EngineCoreRequest
     from vllm.v1.engine.output_processor import OutputProcessorOutput
 
 CompletionOutput.safe_sampler = None
-
-
-def protect_output_processor(
-    stock: Callable[..., None], processor: OutputProcessor, *args: Any, **kwargs: Any
-) -> None:
-    if envs.VLLM_USE_RUST_FRONTEND:
-        raise UnprotectedError("VLLM_USE_RUST_FRONTEND is set, but this frontend is Python's")
-    stock(processor, *args, **kwargs)
-    adopt(processor, SafeOutputProcessor).set_up()
 
 
 def note_serving_classes(
@@ -66,11 +56,11 @@ def merge_outputs(
 
 class SafeOutputProcessor(OutputProcessor):
     def set_up(self) -> None:
-        self.counts = Counter(dict.fromkeys(COUNTERS, 0))
+        self.metrics = Metrics()
         # False in a server, which passes a mark on only in an HTTP reply of ours.
         self.callers_see_marks = True
         self.canary_ids: set[str] = set()
-        self.on_invalid_logits: Callable[[int], None] = lambda engine_rank: None
+        self.on_model_error: Callable[[int], None] = lambda engine_rank: None
 
     @override
     def add_request(self, request: EngineCoreRequest, *args: Any, **kwargs: Any) -> None:
@@ -107,18 +97,19 @@ class SafeOutputProcessor(OutputProcessor):
         state = adopt(state, MarkingState)
         if output.num_nans_in_logits != state.packed_tally:
             before = state.take_tally(output.num_nans_in_logits)
-            for name in *FAULTS, *OUTCOMES, "repaired_steps":
-                self._count(name, getattr(state.tally, name) - getattr(before, name))
+            self.metrics.count_news(state.tally, before)
+        if state.tally.error == INVALID_OUTPUT:
+            state.pooling_error = output.stop_reason
         # vLLM counts a request as corrupted if this is positive, which a healed one is not.
-        is_dead = state.tally.error == INVALID_LOGITS
+        is_dead = state.tally.error in MODEL_ERRORS
         output.num_nans_in_logits = state.tally.repaired_steps + is_dead
         return state
 
     def _report_failure(self, state: MarkingState) -> None:
-        self._count(str(state.tally.error), 1)
-        if state.tally.error == INVALID_LOGITS and not state.tally.during_weight_update:
-            self.on_invalid_logits(state.tally.engine_rank)
-        if state.queue is not None:
+        self.metrics.count(str(state.tally.error), state.tally.engine_rank)
+        if state.tally.error in MODEL_ERRORS:
+            self.on_model_error(state.tally.engine_rank)
+        if isinstance(state.queue, FailingCollector):
             state.queue.wake_reader()
 
     def _process_canaries(self, outputs: list[EngineCoreOutput], timestamp: float | None) -> None:
@@ -131,11 +122,6 @@ class SafeOutputProcessor(OutputProcessor):
                 # vLLM skips an unknown id. It finds logprobs by position, so none may be removed.
                 output.request_id = ""
 
-    def _count(self, name: str, amount: int) -> None:
-        if amount > 0:
-            self.counts[name] += amount
-            COUNTERS[name].inc(amount)
-
 
 class MarkingState(RequestState):
     """Only a request with a tally is adopted, so that healthy ones pay nothing per token."""
@@ -144,6 +130,7 @@ class MarkingState(RequestState):
     packed_tally = 0
     tally = Tally()
     has_failed = False
+    pooling_error: str | None = None
 
     def take_tally(self, packed: int) -> Tally:
         """Returns the one before."""
@@ -162,6 +149,17 @@ class MarkingState(RequestState):
             self._fail(errors.BY_NAME[self.tally.error](output.stop_reason))
         return output
 
+    @override
+    def _new_pooling_output(self, *args: Any, **kwargs: Any) -> PoolingOutput:
+        """`pooling/` raises for it, once the output reaches its caller."""
+        output = super()._new_pooling_output(*args, **kwargs)
+        output.safe_sampler = self.tally.mark()
+        if self.pooling_error:
+            output.safe_sampler_error, self.has_failed = self.pooling_error, True
+            if (collected := pooling_errors.get()) is not None:
+                collected.append(self.pooling_error)
+        return output
+
     def _fail(self, error: errors.FaultError) -> None:
         self.has_failed = True
         if reply := self.safe_sampler_reply:
@@ -170,6 +168,10 @@ class MarkingState(RequestState):
         if self.queue is not None and not isinstance(self.queue, FailingCollector):
             final_only = self.output_kind == RequestOutputKind.FINAL_ONLY
             adopt(self.queue, FailingCollector).set_up(error, final_only)
+
+
+def error_of(output: PoolingOutput) -> str | None:
+    return getattr(output, "safe_sampler_error", None)
 
 
 def _forbid_repairs(request: EngineCoreRequest) -> None:

@@ -24,6 +24,10 @@ class Reply:
     is_beam_search: bool = False  # Then requests are steps, which the choices share.
     error: "FaultError | None" = None  # The first.
 
+    def add_choices(self, request_id: str, count: int) -> None:
+        self.first_choices[request_id] = self.num_choices
+        self.num_choices += count
+
     def mark(self, choice: int | None = None) -> Mark | None:
         """Of one choice, or of the whole reply."""
         if choice is None or self.is_beam_search:
@@ -45,6 +49,5 @@ def number_choices(
 ) -> AsyncIterator["RequestOutput"]:
     """Hooks `generate`, and hands out its generator as it is, so that a token pays nothing."""
     if reply := current_reply.get():
-        reply.first_choices[request_id] = reply.num_choices
-        reply.num_choices += sampling_params.n
+        reply.add_choices(request_id, sampling_params.n)
     return stock(llm, prompt, sampling_params, request_id, *args, **kwargs)

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from vllm.v1.attention.backends import triton_attn
+from vllm.v1.attention.ops.triton_prefill_attention import context_attention_fwd
 from vllm.v1.attention.ops.triton_unified_attention import unified_attention
 from vllm.v1.worker.utils import KVBlockZeroer
 
@@ -15,6 +16,7 @@ _zero_by_kernel = KVBlockZeroer.zero_block_ids
 def install(keep_kernel: bool) -> None:
     triton_attn.triton_reshape_and_cache_flash = _store
     triton_attn.unified_attention = unified_attention if keep_kernel else _attend
+    triton_attn.context_attention_fwd = context_attention_fwd if keep_kernel else _attend_both_ways
     KVBlockZeroer.zero_block_ids = _zero_by_kernel if keep_kernel else _zero
 
 
@@ -58,6 +60,22 @@ def _attend(**call: Any) -> None:
         distance = positions[length - scores.shape[1] :, None] - positions
         weights = _biased(scores, distance, call).softmax(dim=-1)
         call["out"][rows] = torch.einsum("hqk,khd->qhd", weights, values)
+
+
+def _attend_both_ways(**call: Any) -> None:
+    """An encoder's attention, which has no cache."""
+    has_window = max(call["sliding_window_q"], call["sliding_window_k"]) > 0
+    if call["is_causal"] or has_window or call["sinks"] is not None:
+        context_attention_fwd(**call)
+        return
+    for start, length in zip(
+        call["b_start_loc"].tolist(), call["b_seq_len"].tolist(), strict=False
+    ):
+        rows = slice(start, start + length)
+        q, k, v = (call[x][rows].float().transpose(0, 1) for x in "qkv")
+        call["o"][rows] = torch.nn.functional.scaled_dot_product_attention(
+            q, k, v, scale=call["softmax_scale"], enable_gqa=True
+        ).transpose(0, 1)
 
 
 def _biased(scores: torch.Tensor, distance: torch.Tensor, call: dict[str, Any]) -> torch.Tensor:

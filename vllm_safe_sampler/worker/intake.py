@@ -28,12 +28,15 @@ _NO_TABLES = torch.nn.Module, torch.Tensor, type, ModuleType
 class ContainingRunner(GPUModelRunner):
     """The scheduler has planned the step, so a refused request runs it with harmless parameters."""
 
-    def set_up_intake(self) -> None:
+    def set_up_intake(self, only_observes: bool) -> None:
+        self._only_observes = only_observes
         self.refusals: dict[str, str] = {}  # This step's messages, by request id.
         self._vocab_size = self.model_config.get_vocab_size()
 
     @override
     def add_requests(self, scheduler_output: SchedulerOutput) -> None:
+        if self._only_observes:
+            return self._add(scheduler_output)
         self.refusals = {}
         try:
             return self._take_on(scheduler_output)
@@ -48,6 +51,9 @@ class ContainingRunner(GPUModelRunner):
     def _take_on(self, step: SchedulerOutput) -> None:
         for new in step.scheduled_new_reqs:
             require_usable(new.sampling_params, self._vocab_size)
+        self._add(step)
+
+    def _add(self, step: SchedulerOutput) -> None:
         super().add_requests(step)
         if step.scheduled_new_reqs and self.sampler is not None:
             slots = self.req_states.req_id_to_index

@@ -26,9 +26,14 @@ class ReportingOutput(AsyncOutput):
     num_nans: np.ndarray | None
 
     def set_up(
-        self, prompt_verdicts: list[PromptVerdicts], refusals: dict[str, str], updating: bool
+        self,
+        prompt_verdicts: list[PromptVerdicts],
+        refusals: dict[str, str],
+        weights_discarded: bool,
+        only_observes: bool,
     ) -> None:
-        self._prompt_verdicts, self._refusals, self._updating = prompt_verdicts, refusals, updating
+        self._prompt_verdicts, self._refusals = prompt_verdicts, refusals
+        self._weights_discarded, self._only_observes = weights_discarded, only_observes
 
     @override
     def get_output(self) -> ModelRunnerOutput:
@@ -40,7 +45,7 @@ class ReportingOutput(AsyncOutput):
         ):
             return super().get_output()
         reports = self._reports(verdicts)
-        if self.pending_aux_output is not None:
+        if self.pending_aux_output is not None and not self._only_observes:
             self._distrust_routing(reports)
         output = super().get_output()
         output.num_nans_in_logits = reports or None
@@ -48,7 +53,7 @@ class ReportingOutput(AsyncOutput):
 
     def _reports(self, verdicts: np.ndarray) -> dict[str, StepReport]:
         reports: dict[str, StepReport] = defaultdict(
-            lambda: StepReport(during_weight_update=self._updating)
+            lambda: StepReport(weights_discarded=self._weights_discarded)
         )
         if verdicts.ndim == 1:
             shifts = BITS_PER_VERDICT * np.arange(self.sampled_token_ids.shape[1])

@@ -26,19 +26,30 @@ def versions() -> str:
     return f"{vllm_safe_sampler.__version__} on vLLM {importlib.metadata.version('vllm')}"
 
 
-def protect(wrapper: "WorkerWrapperBase", try_fusion: bool, fuse_on_gpu: bool) -> RankStatus:
+def protect(
+    wrapper: "WorkerWrapperBase", try_fusion: bool, fuse_on_gpu: bool, only_observes: bool
+) -> RankStatus:
     hooks.add_stand_ins()
     # Not at the top: the engine imports this module, and CPU workers must import these last.
     from vllm.platforms import current_platform
     from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 
-    from vllm_safe_sampler.worker.runner import SafeWorker
+    from vllm_safe_sampler.worker.runner import SafeModelRunner
+    from vllm_safe_sampler.worker.updates import SafeWorker
 
-    if not isinstance(runner := wrapper.worker.model_runner, GPUModelRunner):
+    worker = wrapper.worker
+    if not isinstance(runner := worker.model_runner, GPUModelRunner):
         raise UnprotectedError(f"{type(runner).__name__} has a sampler of its own")
-    adopt(wrapper.worker, SafeWorker).set_up()
-    try_fusion &= fuse_on_gpu or runner.device.type == "cpu"
-    can_fuse = try_fusion if runner.sampler is None else _prepare_kernels(runner, try_fusion)
+    adopt(worker, SafeWorker).set_up_worker(only_observes)
+    if runner.model_config.runner_type == "pooling":
+        from vllm_safe_sampler.pooling.runner import SafePoolingRunner
+
+        adopt(runner, SafePoolingRunner).set_up(worker.rank)
+        can_fuse = False
+    else:
+        adopt(runner, SafeModelRunner).set_up(worker.rank, only_observes)
+        try_fusion &= fuse_on_gpu or runner.device.type == "cpu"
+        can_fuse = try_fusion if runner.sampler is None else _prepare_kernels(runner, try_fusion)
     return RankStatus(versions(), can_fuse, torch.bfloat16 in current_platform.supported_dtypes)
 
 

@@ -24,12 +24,12 @@ MAX_SHARDED_ROWS = 31 // BITS_PER_VERDICT
 class SafeRejectionSampler(RejectionSampler):
     """Reports a verdict for each request and each of its draft positions."""
 
-    def set_up(self, batch_sharded: bool, rows_per_request: int) -> None:
+    def set_up(self, batch_sharded: bool, rows_per_request: int, only_observes: bool) -> None:
         if batch_sharded and rows_per_request > MAX_SHARDED_ROWS:
             raise UnprotectedError(
                 f"batch-sharded sampling has room for {MAX_SHARDED_ROWS - 1} speculative tokens"
             )
-        self._batch_sharded = batch_sharded
+        self._batch_sharded, self._only_observes = batch_sharded, only_observes
         self._verify_signature = inspect.signature(super()._verify)
         self._drafts_parameter = releases.verified_drafts_parameter(self._verify_signature)
 
@@ -54,7 +54,7 @@ class SafeRejectionSampler(RejectionSampler):
     def _verify(self, *args: Any, **kwargs: Any) -> Any:
         """A draft from unsound logits is withdrawn: its NaN would spoil the target's resampling."""
         call = self._verify_signature.bind(*args, **kwargs).arguments
-        if call["draft_logits"] is not None:
+        if call["draft_logits"] is not None and not self._only_observes:
             slots, local_pos = call["expanded_idx_mapping"], call["expanded_local_pos"]
             draft_logits, rows = releases.draft_logits_by_slot(call["draft_logits"], slots)
             steps = local_pos.clamp(max=draft_logits.shape[1] - 1)

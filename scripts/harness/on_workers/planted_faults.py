@@ -4,8 +4,10 @@ import gc
 import itertools
 import json
 import random
+from unittest import mock
 
 import torch
+from safetensors.torch import load_file
 from vllm.distributed.weight_transfer.base import WeightTransferEngine
 from vllm.distributed.weight_transfer.factory import WeightTransferEngineFactory
 from vllm.model_executor.layers.attention import Attention
@@ -47,10 +49,60 @@ class Faults:
         weight[slice(None) if rows == "all" else rows] = float(value)
         self.undo_faults.append(lambda: weight.copy_(saved))
 
-    def plant_attention(self, steps=(), every=None, seed=0):
+    def plant_real_sleep(self):
+        """vLLM's CPU worker ignores sleep. Here memory reads as NaN while it is asleep, where a
+        GPU's would kill the process, and weights that were discarded come back as zeros."""
+        from vllm.v1.worker.cpu_worker import CPUWorker
+
+        weights, kept = [weight.data for weight in self.get_model().parameters()], []
+
+        def sleep(worker, level):
+            kept[:] = [w.clone() if level == 1 else torch.zeros_like(w) for w in weights]
+            for weight in weights:
+                weight.fill_(torch.nan)
+
+        def wake_up(worker, tags):
+            if kept and (tags is None or "weights" in tags):
+                torch._foreach_copy_(weights, kept)
+                kept.clear()
+
+        patch = mock.patch.multiple(CPUWorker, sleep=sleep, wake_up=wake_up)
+        patch.start()
+        self.undo_faults.append(patch.stop)
+
+    def push_weights(self, path, prefix=""):
+        """As the worker extensions of verl, TRL and OpenRLHF do."""
+        for name, weight in load_file(f"{path}/model.safetensors").items():
+            if name.startswith(prefix):
+                self.model_runner.model.load_weights(weights=[(name, weight)])
+
+    def write_in_place(self, name, row, value):
+        self.get_model().get_parameter(name).data[row] = value
+
+    def count_scans(self):
+        """Since the last call."""
+        findings, count = self.model_runner.findings, len(vars(self).get("scans", ()))
+        self.scans = []
+        findings.scan = lambda: (self.scans.append(None), type(findings).scan(findings))
+        return count
+
+    def plant_pooled(self, steps, value="nan"):
+        """Sets a pooling model's hidden states, in these steps from now."""
+        calls = itertools.count()
+
+        def spoil(pooler, args):
+            if next(calls) in steps:
+                args[0][:] = float(value)
+
+        self.undo_faults.append(self.get_model().pooler.register_forward_pre_hook(spoil).remove)
+
+    def count_cached_queries(self):
+        return len(self.model_runner.pooling_runner.late_interaction_runner._query_cache)
+
+    def plant_attention(self, steps=(), every=None, seed=0, depth=0):
         """Writes NaN into one token's values: in the given steps from now, or in 1 of `every`."""
         layers = self.model_runner.compilation_config.static_forward_context.values()
-        layer = next(it for it in layers if isinstance(it, Attention))
+        layer = [it for it in layers if isinstance(it, Attention)][depth]
         runner, rng, step = self.model_runner, random.Random(seed), -1
         prepare_inputs, batch = runner.prepare_inputs, None
 

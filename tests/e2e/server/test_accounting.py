@@ -1,11 +1,14 @@
 """A failed request ends like any other: in its stream, in vLLM's metrics and in its traces."""
 
+import re
+
 import openai
 import pytest
 
 from scripts.harness.server import wait_until
 from scripts.harness.tiny import EOS, POISON
 from tests.support.replies import assert_fails
+from vllm_safe_sampler import __version__
 
 pytestmark = pytest.mark.engine
 
@@ -14,8 +17,10 @@ CORRUPTED = "vllm:corrupted_requests_total"
 
 
 def test_counters_exist_before_any_fault(server):
-    for series in 'faults_total{kind="dead"}', 'retries_total{outcome="healed"}', "canary_failing":
-        assert f"safe_sampler_{series} 0.0" in server.first_metrics
+    labels = r'\{engine="0",[^}]*model_name="tiny"[^}]*\}'
+    for name in "faults_total", "retries_total", "errors_total", "repairs_total", "canary_failing":
+        assert re.search(rf"\nsafe_sampler_{name}{labels} 0.0\n", server.first_metrics)
+    assert server.metric("safe_sampler_info", version=__version__, policy="repair") == 1
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,1 @@
+"""The contract for embedding, rerank, score, classify and reward models."""
