@@ -1,9 +1,11 @@
 """Requests to one engine of the drill's server, and orders to its workers."""
 
+import array
+import base64
 import contextlib
 import json
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -23,6 +25,7 @@ class Reply:
     prompt_ids: list[int] = field(default_factory=list)
     top_logprobs: list[dict[int, float]] = field(default_factory=list)
     mark: dict[str, int] = field(default_factory=dict)
+    values: list[float] = field(default_factory=list)  # A pooling model's, flattened.
 
     def is_error(self, status: int, *words: str) -> bool:
         return self.status == status and all(word in self.text for word in words)
@@ -41,6 +44,7 @@ class Model:
     vocab_size: int
     max_model_len: int
     block_size: int
+    pools: bool = False
 
 
 class Engine:
@@ -66,11 +70,24 @@ class Engine:
             "cache_salt": uuid.uuid4().hex,
             **params,
         }
+        return self._post("/v1/completions", body, _completion)
+
+    def pool(self, *prompts: list[int], **params: Any) -> Reply:
+        """In base64, which can carry NaN where JSON cannot."""
+        body = {"input": prompts, "encoding_format": "base64", "cache_salt": uuid.uuid4().hex}
+        return self._post("/pooling", body | params, _pooled)
+
+    def _post(self, route: str, body: dict[str, Any], read: Callable[[Any], Reply]) -> Reply:
         headers = {"X-data-parallel-rank": str(self.rank)}
         try:
-            return _reply(self._http.post("/v1/completions", json=body, headers=headers))
+            response = self._http.post(route, json=body, headers=headers)
         except httpx.TransportError as error:
             return Reply(None, str(error) or type(error).__name__)
+        if response.status_code == 200:
+            return read(response.json())
+        with contextlib.suppress(ValueError, KeyError, TypeError):
+            return Reply(response.status_code, response.json()["error"]["message"])
+        return Reply(response.status_code, response.text)
 
     def status(self, route: str) -> int | None:
         with contextlib.suppress(httpx.TransportError):
@@ -105,12 +122,15 @@ class Engine:
         return [answer["result"] for answer in ranks["results"]]
 
 
-def _reply(response: httpx.Response) -> Reply:
-    if response.status_code != 200:
-        with contextlib.suppress(ValueError, KeyError, TypeError):
-            return Reply(response.status_code, response.json()["error"]["message"])
-        return Reply(response.status_code, response.text)
-    (choice,) = response.json()["choices"]
+def _pooled(body: dict[str, Any]) -> Reply:
+    values = array.array("f", b"".join(base64.b64decode(item["data"]) for item in body["data"]))
+    start = ", ".join(f"{value:.3f}" for value in values[:3])
+    text = f"[{start}, ...]" if len(values) > 3 else f"[{start}]"
+    return Reply(200, text, mark=body.get("safe_sampler", {}), values=values.tolist())
+
+
+def _completion(body: dict[str, Any]) -> Reply:
+    (choice,) = body["choices"]
     top_logprobs = [
         {int(token.removeprefix("token_id:")): logprob for token, logprob in step.items()}
         for step in (choice.get("logprobs") or {}).get("top_logprobs", [])

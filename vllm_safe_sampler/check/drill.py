@@ -3,12 +3,13 @@
 import dataclasses
 import importlib.metadata
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from vllm_safe_sampler import settings
 from vllm_safe_sampler.check.client import Engine
 from vllm_safe_sampler.check.faults import FAULTS, Fault, Scene
+from vllm_safe_sampler.check.pooling import POOLING_FAULTS, PoolingScene
 from vllm_safe_sampler.check.results import (
     HOLDS,
     Check,
@@ -42,12 +43,7 @@ def _drill(vllm_args: list[str], log: Path, progress: Callable[[str], None]) -> 
     progress(f"Starting a private server, policy {policy}")
     with private_server(vllm_args, log) as (http, launch):
         engines = [Engine(http, rank) for rank in range(launch.num_engines)]
-        is_strict = policy == settings.Policy.STRICT
-        scenes = [Scene(engine, launch.has_tokenizer, is_strict) for engine in engines]
-        checks = []
-        for fault in FAULTS:
-            progress(f"Planting: {fault.title}")
-            checks += [_check(fault, scene) for scene in scenes]
+        checks = plant_all(engines, launch.has_tokenizer, progress)
     return Report(
         model=launch.model,
         vllm=importlib.metadata.version("vllm"),
@@ -60,7 +56,24 @@ def _drill(vllm_args: list[str], log: Path, progress: Callable[[str], None]) -> 
     )
 
 
-def _check(fault: Fault, scene: Scene) -> Check:
+def plant_all(
+    engines: list[Engine], has_tokenizer: bool, progress: Callable[[str], None]
+) -> list[Check]:
+    scenes: Sequence[Scene | PoolingScene]
+    faults: Sequence[Fault]
+    if engines[0].model.pools:  # vLLM lets no pooling request choose its engine.
+        scenes, faults = [PoolingScene(engines[0])], POOLING_FAULTS
+    else:
+        is_strict = settings.policy() == settings.Policy.STRICT
+        scenes, faults = [Scene(engine, has_tokenizer, is_strict) for engine in engines], FAULTS
+    checks = []
+    for fault in faults:
+        progress(f"Planting: {fault.title}")
+        checks += [_check(fault, scene) for scene in scenes]
+    return checks
+
+
+def _check(fault: Fault, scene: Scene | PoolingScene) -> Check:
     engine = scene.engine
     promised = (scene.is_strict and fault.strict_promise) or fault.promise
     try:

@@ -50,6 +50,7 @@ class Saboteur:
             "vocab_size": model.get_vocab_size(),
             "max_model_len": model.max_model_len,
             "block_size": cache.block_size,
+            "pools": model.runner_type == "pooling",
         }
 
     def spoil_prompt(self, request_id: str, token_ids: list[int], value: str, once: bool) -> bool:
@@ -90,6 +91,15 @@ class Saboteur:
         if self._head is None:
             return False
         overwrite, worked = weights.spoil_all_logits(self._head, self._config.model_config.dtype)
+        self._cures.callback(overwrite.undo)
+        return worked
+
+    def spoil_all_prompts(self) -> bool:
+        """For a pooling model, which may have no head."""
+        if not self._embeddings:
+            return False
+        dtype = self._config.model_config.dtype
+        overwrite, worked = weights.spoil_all_logits(self._embeddings[0], dtype)
         self._cures.callback(overwrite.undo)
         return worked
 

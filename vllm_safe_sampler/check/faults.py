@@ -4,8 +4,9 @@ import time
 import uuid
 from collections.abc import Callable, Collection
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from vllm_safe_sampler.check.client import NUM_TOKENS, Engine, Prompt, Reply
 from vllm_safe_sampler.check.reference import has_right_tokens, healthy_reply
@@ -17,7 +18,7 @@ OTHER_QUESTION = "1, 2, 3, 4,"
 READINESS = "/health_generate"
 READINESS_SECONDS = 60
 NUM_ALLOWED_IDS = 1200
-_PACKED_EMBEDDING = "the model has no embedding with floating-point rows"
+PACKED_EMBEDDING = "the model has no embedding with floating-point rows"
 _PACKED_HEAD = "lm_head has no weight or scale in which NaN spoils {} logits"
 
 
@@ -51,7 +52,7 @@ class Scene:
 def one_off_nan(scene: Scene) -> Observation:
     engine, prompt, name = scene.engine, scene.long.prompt_ids, uuid.uuid4().hex
     order = {"request_id": name, "token_ids": sorted(set(prompt)), "value": "nan", "once": True}
-    with engine.fault("spoil_prompt", _PACKED_EMBEDDING, **order):
+    with engine.fault("spoil_prompt", PACKED_EMBEDDING, **order):
         struck = engine.complete(prompt, request_id=name, cache_salt=name)
     later = engine.complete(prompt, cache_salt=name)
     first, second = scene.judge(struck, scene.long), scene.judge(later, scene.long)
@@ -69,7 +70,7 @@ def overflow(scene: Scene) -> Observation:
     if not own_tokens:
         raise NotPlantedError("the tokenizer gives two different prompts the same tokens")
     order = {"request_id": name, "token_ids": own_tokens, "value": "inf", "once": False}
-    with engine.fault("spoil_prompt", _PACKED_EMBEDDING, **order):
+    with engine.fault("spoil_prompt", PACKED_EMBEDDING, **order):
         pool = ThreadPoolExecutor()
         beside = pool.submit(engine.complete, other.prompt_ids)
         pool.shutdown(wait=False)  # So that Ctrl-C does not wait for a reply.
@@ -112,12 +113,20 @@ def all_tokens_banned(scene: Scene) -> Observation:
 
 
 def every_answer_nan(scene: Scene) -> Observation:
-    engine = scene.engine
+    fault = scene.engine.fault("spoil_all_logits", _PACKED_HEAD.format("all"))
+    return watch_readiness(
+        scene.engine, fault, lambda: scene.engine.complete(scene.prompt), INVALID_LOGITS
+    )
+
+
+def watch_readiness(
+    engine: Engine, fault: AbstractContextManager[object], ask: Callable[[], Reply], error: str
+) -> Observation:
     # The canaries of an earlier fault may still be running.
     before = _wait_for_readiness(engine, leaving=503)
-    with engine.fault("spoil_all_logits", _PACKED_HEAD.format("all")):
-        reply = engine.complete(scene.prompt)
-        failed = reply.is_error(500, INVALID_LOGITS)
+    with fault:
+        reply = ask()
+        failed = reply.is_error(500, error)
         # Only that error starts the canaries, so without it there is nothing to wait for.
         during = _wait_for_readiness(engine, leaving=200) if failed else engine.status(READINESS)
         liveness = engine.status("/health")
@@ -152,7 +161,7 @@ def _wait_for_readiness(engine: Engine, leaving: int) -> int | None:
 @dataclass(frozen=True)
 class Fault:
     title: str
-    run: Callable[[Scene], Observation]
+    run: Callable[[Any], Observation]  # Takes the scene of its kind of model.
     promise: str
     strict_promise: str | None = None
 

@@ -96,7 +96,7 @@ def _result(answer: Answer) -> Text:
     if answer.loop_length:
         ending = _quoted(answer.text[-_MAX_QUOTED // 2 :])
         return plain(f"finite, but ends in a {answer.loop_length}-token loop: {ending}", "yellow")
-    return plain(f"finite: {_quoted(answer.text)}")
+    return plain(f"finite: {_quoted(answer.text)}" if answer.token_ids else "finite")
 
 
 def _first_bad(output: BadOutput, prompt_length: int) -> str:
@@ -137,7 +137,8 @@ def _against(reference: Examination, comparisons: list[Comparison]) -> Iterator[
         yield from _weights(reference)
     table = _table("probe", Column("result", overflow="fold"))
     for comparison, answer in zip(comparisons, reference.answers, strict=True):
-        notes = [_parting(comparison)]
+        has_tokens = answer.token_ids or comparison.parts_at is not None
+        notes = [_parting(comparison) if has_tokens else "no tokens to compare"]
         if comparison.loops and comparison.reference_loops:
             notes.append("both loop")
         elif comparison.loops or comparison.reference_loops:

@@ -7,14 +7,14 @@ from typing import TypeVar
 
 import torch
 from vllm.config import ModelConfig
-from vllm.outputs import RequestOutput
+from vllm.outputs import PoolingRequestOutput, RequestOutput
 from vllm.usage.usage_lib import UsageContext
 from vllm.v1.engine.llm_engine import LLMEngine
 from vllm.v1.executor import Executor
 
 from vllm_safe_sampler.attach import releases
 from vllm_safe_sampler.contract.messages import wider_dtype
-from vllm_safe_sampler.doctor import arguments, probes
+from vllm_safe_sampler.doctor import arguments, pooling, probes
 from vllm_safe_sampler.doctor.comparison import loop_length
 from vllm_safe_sampler.doctor.rendering import Rendered, Renderer, parse_body
 from vllm_safe_sampler.doctor.results import (
@@ -34,9 +34,6 @@ T = TypeVar("T")
 
 
 def examine(job: Job, progress: Progress) -> Examination:
-    # First all that can fail without loading the model.
-    for probe in job.probes:
-        parse_body(probe)
     args = arguments.parse(job.vllm_args)
     engine_args = arguments.engine_args(args)
     model = engine_args.model
@@ -46,8 +43,10 @@ def examine(job: Job, progress: Progress) -> Examination:
     # As the user wrote it: offline, vLLM puts a path in the place of a name.
     name = job.against if job.is_reference and engine_args.model != model else args.model
     config = engine_args.create_engine_config(UsageContext.OPENAI_API_SERVER)
-    if config.model_config.runner_type != "generate":
-        raise CannotRunError(f"{name} is not a model that generates text")
+    # First all that can fail without loading the model.
+    pools = config.model_config.runner_type == "pooling"
+    for probe in job.probes:
+        (pooling.texts_of if pools else parse_body)(probe)
     if config.model_config.skip_tokenizer_init:
         raise CannotRunError("the probes need a tokenizer: leave out --skip-tokenizer-init")
     if cause := releases.why_v1_runner(config):
@@ -61,7 +60,10 @@ def examine(job: Job, progress: Progress) -> Examination:
         progress("Scanning the weights", None)
         engine.collective_rpc("doctor_start")
         tried = job.probes if job.is_reference else job.probes + _built_in(engine)
-        outputs = asyncio.run(_run(engine, Renderer(engine, args), tried, job, progress))
+        if pools:
+            outputs = pooling.run(engine, tried, progress)
+        else:
+            outputs = asyncio.run(_run(engine, Renderer(engine, args), tried, job, progress))
         return _gather(engine, str(name), outputs, engine.collective_rpc("doctor_finish"), tried)
     finally:
         engine.engine_core.shutdown()
@@ -110,7 +112,7 @@ def _generate(
 def _gather(
     engine: LLMEngine,
     name: str,
-    outputs: dict[str, RequestOutput],
+    outputs: dict[str, RequestOutput | PoolingRequestOutput],
     ranks: list[RankNotes],
     tried: list[Probe],
 ) -> Examination:
@@ -153,7 +155,9 @@ def _first_bad(request_id: str, ranks: list[RankNotes]) -> BadOutput | None:
     return dataclasses.replace(first.output, ranks=seen_on)
 
 
-def _answer(output: RequestOutput, first_bad: BadOutput | None) -> Answer:
+def _answer(output: RequestOutput | PoolingRequestOutput, first_bad: BadOutput | None) -> Answer:
+    if not isinstance(output, RequestOutput):
+        return pooling.answer(output, first_bad)
     (completion,) = output.outputs
     token_ids, steps = list(completion.token_ids), list(completion.logprobs or ())
     error = str(completion.stop_reason) if completion.finish_reason == "error" else None
