@@ -1,7 +1,7 @@
 # Prometheus alert rules. docs/operations.md says what to do about each.
-# Errors, `empty` faults and `inherited` retries have no rule: a client can cause them at will.
 groups:
-  - name: vllm-safe-sampler
+  # No client can cause these.
+  - name: vllm-safe-sampler-pages
     rules:
       - alert: SafeSamplerCanaryFailing
         expr: safe_sampler_canary_failing > 0
@@ -9,7 +9,7 @@ groups:
         labels:
           severity: page
         annotations:
-          summary: "{{ $labels.instance }} gives NaN or infinite logits for ordinary prompts"
+          summary: "{{ $labels.instance }} gives unusable output for ordinary prompts"
 
       - alert: SafeSamplerHealingOften
         # One burst leaves the window before `for` has passed.
@@ -19,3 +19,34 @@ groups:
           severity: page
         annotations:
           summary: "{{ $labels.instance }} keeps having one-off faults, as a dying GPU does"
+
+  # These can wait for office hours, and a client with a bad prompt or adapter can cause them.
+  - name: vllm-safe-sampler-tickets
+    rules:
+      - alert: SafeSamplerErrorRatio
+        # vLLM's counter has every request that finished, failed ones too.
+        expr: >-
+          sum by (instance, model_name) (
+            increase(safe_sampler_errors_total{error=~"invalid_logits|invalid_output"}[30m]))
+          > 0.001 * sum by (instance, model_name) (increase(vllm:request_success_total[30m]))
+        for: 5m
+        labels:
+          severity: ticket
+        annotations:
+          summary: "On {{ $labels.instance }}, the model fails over 0.1% of requests"
+
+      - alert: SafeSamplerLastingRepairs
+        expr: increase(safe_sampler_repairs_total[10m]) > 0
+        for: 15m
+        labels:
+          severity: ticket
+        annotations:
+          summary: "{{ $labels.instance }} keeps banning tokens whose logits are NaN"
+
+      - alert: SafeSamplerWeightFindings
+        expr: safe_sampler_weight_findings > 0
+        for: 5m
+        labels:
+          severity: ticket
+        annotations:
+          summary: "{{ $labels.instance }} has weights that are not finite, which its log names"

@@ -13,9 +13,38 @@ tests:
         eval_time: 45m
         exp_alerts:
           - exp_labels: {instance: broken, severity: page}
-            exp_annotations: {summary: broken gives NaN or infinite logits for ordinary prompts}
+            exp_annotations: {summary: broken gives unusable output for ordinary prompts}
       - alertname: SafeSamplerHealingOften
         eval_time: 45m
         exp_alerts:
           - exp_labels: {instance: dying, outcome: healed, severity: page}
             exp_annotations: {summary: "dying keeps having one-off faults, as a dying GPU does"}
+
+  - interval: 1m
+    input_series:
+      - {series: 'safe_sampler_errors_total{instance="few", error="invalid_logits"}', values: 0x30 14x30}
+      - {series: 'vllm:request_success_total{instance="few"}', values: 0+10x60}
+      - {series: 'safe_sampler_errors_total{instance="busy", error="invalid_output"}', values: 0x30 14x30}
+      - {series: 'vllm:request_success_total{instance="busy"}', values: 0+9999x60}
+      - {series: 'safe_sampler_errors_total{instance="strict", error="no_allowed_token"}', values: 0+9x60}
+      - {series: 'vllm:request_success_total{instance="strict"}', values: 0+10x60}
+      - {series: 'safe_sampler_repairs_total{instance="damaged"}', values: 0+5x60}
+      - {series: 'safe_sampler_repairs_total{instance="once"}', values: 0x38 90x22}
+      - {series: 'safe_sampler_weight_findings{instance="damaged"}', values: 0 2x60}
+      - {series: 'safe_sampler_weight_findings{instance="cured"}', values: 2x40 0x20}
+    alert_rule_test:
+      - alertname: SafeSamplerErrorRatio
+        eval_time: 45m
+        exp_alerts:
+          - exp_labels: {instance: few, severity: ticket}
+            exp_annotations: {summary: "On few, the model fails over 0.1% of requests"}
+      - alertname: SafeSamplerLastingRepairs
+        eval_time: 45m
+        exp_alerts:
+          - exp_labels: {instance: damaged, severity: ticket}
+            exp_annotations: {summary: damaged keeps banning tokens whose logits are NaN}
+      - alertname: SafeSamplerWeightFindings
+        eval_time: 45m
+        exp_alerts:
+          - exp_labels: {instance: damaged, severity: ticket}
+            exp_annotations: {summary: "damaged has weights that are not finite, which its log names"}
