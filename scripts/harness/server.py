@@ -18,6 +18,8 @@ from prometheus_client.parser import text_string_to_metric_families
 ON_WORKERS = str(Path(__file__).parent / "on_workers")
 OUR_COMMAND = (sys.executable, "-m", "vllm_safe_sampler.serve", "--no-gpu")
 VLLM_COMMAND = (sys.executable, "-m", "vllm.entrypoints.cli.main", "serve")
+# As `vllm serve` does by default. A child then has to arm the package by itself.
+SPAWN = {"VLLM_WORKER_MULTIPROC_METHOD": "spawn"}
 WITH_FAULTS = ("--worker-extension-cls", "planted_faults.Faults")
 
 
@@ -56,6 +58,7 @@ def serve(model, *args, command=OUR_COMMAND, env=None):
         "PYTHONPATH": ON_WORKERS,
         "VLLM_SERVER_DEV_MODE": "1",
         "OMP_NUM_THREADS": "1",
+        "VLLM_WORKER_MULTIPROC_METHOD": "fork",  # Saves each child the import of vLLM.
         **(env or {}),
     }
     command = [*command, model, "--served-model-name=tiny", "--host=127.0.0.1", f"--port={port}"]

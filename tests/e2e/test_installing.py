@@ -10,7 +10,7 @@ from pathlib import Path
 import openai
 import pytest
 
-from scripts.harness.server import serve
+from scripts.harness.server import SPAWN, serve
 from scripts.harness.tiny import POISON
 from tests.support.ray_cluster import environment_without_us
 from tests.support.releases import is_since
@@ -39,7 +39,7 @@ def test_a_wheel_serves_with_its_settings_in_a_config_file(tiny_llama, tmp_path)
     config = tmp_path / "config.yaml"
     config.write_bytes(b"no-gpu: true\r\nsafe_sampler_policy: Strict\r\nmax-model-len: 99\r\n")
     command = (python, "-m", "vllm_safe_sampler.serve")
-    env = {"SAFE_SAMPLER_NO_GPU": "", "TRITON_INTERPRET": "0"}
+    env = {**SPAWN, "SAFE_SAMPLER_NO_GPU": "", "TRITON_INTERPRET": "0"}
     with serve(tiny_llama.path, "--config", config, command=command, env=env) as server:
         assert "active on 1/1 workers, policy strict" in server.log
         assert server.openai.models.list().data[0].max_model_len == 99

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from scripts.harness.server import ON_WORKERS, free_port, process_group, wait_until
+from scripts.harness.server import ON_WORKERS, SPAWN, free_port, process_group, wait_until
 
 
 def environment_without_us(folder, keep=None):
@@ -33,7 +33,7 @@ def ray_cluster():
             [python, "-c", "import vllm_safe_sampler"], cwd=folder, check=False
         )
         assert lacks_us.returncode
-        access = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(16)}
+        access = {**SPAWN, "RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(16)}
         ours = ("SAFE_", "TRITON_", "CUDA_VISIBLE_DEVICES")
         inherited = {k: v for k, v in os.environ.items() if not k.startswith(ours)}
         # The node's own policy is wrong on purpose: the driver's must hold.

@@ -1,5 +1,6 @@
 """vLLM's CPU platform, without the compiled ops that the CUDA wheel lacks."""
 
+import os
 import sys
 from typing import Any
 
@@ -9,6 +10,8 @@ from vllm.platforms.cpu import CpuPlatform
 
 from vllm_safe_sampler.attach import cpu_releases
 from vllm_safe_sampler.no_gpu import interpreter
+
+_START_METHOD = "VLLM_WORKER_MULTIPROC_METHOD"
 
 interpreter.install()
 wrapt.register_post_import_hook(cpu_releases.filter_in_torch, "vllm.v1.worker.cpu_worker")
@@ -44,7 +47,10 @@ class NoGpuPlatform(CpuPlatform):
         """Schedule and execute as on a GPU: those are the paths that people come here to try."""
         async_scheduling = vllm_config.scheduler_config.async_scheduling
         executor = vllm_config.parallel_config.distributed_executor_backend
+        start_method = os.environ.get(_START_METHOD)
         super().check_and_update_config(vllm_config)
+        if start_method:  # The CPU platform always spawns, which imports vLLM once more.
+            os.environ[_START_METHOD] = start_method
         vllm_config.scheduler_config.async_scheduling = async_scheduling
         vllm_config.parallel_config.distributed_executor_backend = executor
         vllm_config.compilation_config.custom_ops = ["none"]

@@ -4,7 +4,7 @@ import time
 
 import pytest
 
-from scripts.harness.server import VLLM_COMMAND, WITH_FAULTS, serve, wait_until
+from scripts.harness.server import SPAWN, VLLM_COMMAND, WITH_FAULTS, serve, wait_until
 from tests.support.releases import is_since
 from tests.support.spans import span_collector
 
@@ -26,6 +26,7 @@ def running(tiny_llama, tmp_path_factory):
         *("--lora-modules", *(f"lora-{name}={path}" for name, path in adapters.items())),
     ]
     env = {
+        **SPAWN,
         "VLLM_ENABLE_RESPONSES_API_STORE": "1",
         "VLLM_COMPUTE_NANS_IN_LOGITS": "1",
         "OTEL_EXPORTER_OTLP_TRACES_PROTOCOL": "http/protobuf",
