@@ -62,10 +62,10 @@ class SafeWorker(Worker):
 
     @override
     def sleep(self, level: int = 1, **kwargs: Any) -> None:
+        super().sleep(level, **kwargs)
         self._asleep = {"weights", "kv_cache"}
         if level == 2:
             self.model_runner.note_discarded_weights()
-        super().sleep(level, **kwargs)
 
     @override
     def wake_up(self, tags: list[str] | None = None, **kwargs: Any) -> None:
