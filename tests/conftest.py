@@ -1,7 +1,15 @@
 import os
+import runpy
+from pathlib import Path
 
 import pytest
 import torch
+
+QUICK_START = Path(__file__).parent / "support/quick_start"
+os.environ["PYTHONPATH"] = os.pathsep.join(
+    filter(None, [str(QUICK_START), os.getenv("PYTHONPATH")])
+)
+runpy.run_path(QUICK_START / "sitecustomize.py")
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"

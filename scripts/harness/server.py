@@ -23,6 +23,11 @@ SPAWN = {"VLLM_WORKER_MULTIPROC_METHOD": "spawn"}
 WITH_FAULTS = ("--worker-extension-cls", "planted_faults.Faults")
 
 
+def python_path():
+    """For a process that may become a worker."""
+    return os.pathsep.join(filter(None, [ON_WORKERS, os.environ.get("PYTHONPATH")]))
+
+
 def free_port():
     with socket.create_server(("127.0.0.1", 0)) as probe:
         return probe.getsockname()[1]
@@ -55,7 +60,7 @@ def serve(model, *args, command=OUR_COMMAND, env=None):
     port = free_port()
     env = {
         **os.environ,
-        "PYTHONPATH": ON_WORKERS,
+        "PYTHONPATH": python_path(),
         "VLLM_SERVER_DEV_MODE": "1",
         "OMP_NUM_THREADS": "1",
         "VLLM_WORKER_MULTIPROC_METHOD": "fork",  # Saves each child the import of vLLM.

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from scripts.harness.server import ON_WORKERS, SPAWN, free_port, process_group, wait_until
+from scripts.harness.server import SPAWN, free_port, process_group, python_path, wait_until
 
 
 def environment_without_us(folder, keep=None):
@@ -37,7 +37,7 @@ def ray_cluster():
         ours = ("SAFE_", "TRITON_", "CUDA_VISIBLE_DEVICES")
         inherited = {k: v for k, v in os.environ.items() if not k.startswith(ours)}
         # The node's own policy is wrong on purpose: the driver's must hold.
-        env = {**inherited, **access, "PYTHONPATH": ON_WORKERS, "SAFE_SAMPLER_POLICY": "off"}
+        env = {**inherited, **access, "PYTHONPATH": python_path(), "SAFE_SAMPLER_POLICY": "off"}
         command = [
             *(python, "-m", "ray.scripts.scripts", "start", "--head", "--block", f"--port={port}"),
             *(

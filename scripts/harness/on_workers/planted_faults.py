@@ -31,7 +31,7 @@ class Faults:
         return vars(self).pop("struck", [])
 
     def count_objects(self, class_name):
-        gc.collect()
+        gc.collect(2)
         return sum(type(it).__name__ == class_name for it in gc.get_objects())
 
     def faulty_model(self, draft):
