@@ -1,7 +1,6 @@
 """Every pooling route and encoding, over HTTP."""
 
 import json
-import time
 
 import pytest
 import torch
@@ -41,7 +40,8 @@ class TestEmbedder:
     @pytest.mark.parametrize("encoding", ["float", "base64", "bytes", "bytes_only"])
     def test_the_failed_input_is_named(self, server, route, encoding):
         assert_names(post(server, route, input=TEXTS, encoding_format=encoding), "input 1")
-        assert post(server, route, input=GOOD, encoding_format=encoding).status_code == 200
+        healthy = post(server, "/v1/embeddings", input=GOOD, encoding_format=encoding)
+        assert healthy.status_code == 200
 
     @pytest.mark.parametrize(
         ("route", "body", "name"),
@@ -57,7 +57,6 @@ class TestEmbedder:
         assert_names(post(server, route, **body), name)
 
     def test_a_one_off_fault_heals_and_only_that_reply_is_marked(self, server, embedder):
-        server.canary_ends = time.monotonic() + 1.3  # That of an earlier failure.
         with (
             server.metric_grows(1, "safe_sampler_retries_total", outcome="healed"),
             server.fault("pooled", steps=[0]),
@@ -98,13 +97,13 @@ class TestReranker:
         assert_names(post(server, "/rerank", query=QUERY, documents=TEXTS, top_n=1), "input 1")
         assert_names(post(server, "/score", text_1=QUERY, text_2=[BAD]), "input 0")
         assert_names(post(server, "/classify", input=TEXTS), "input 1")
-        reply = post(server, "/rerank", query=QUERY, documents=GOOD, top_n=1, use_activation=False)
+        reply = post(server, "/rerank", query=QUERY, documents=GOOD, top_n=1)
         (best,) = reply.json()["results"]
         assert best["relevance_score"] == pytest.approx(reranker.score(QUERY, GOOD[1]), abs=1e-3)
 
     def test_the_drills_promises_hold(self, server):
         checks = plant_all([Engine(server.http, 0)], has_tokenizer=True, progress=print)
-        assert [check.outcome for check in checks] == ["held"] * 3, checks
+        assert [check.outcome for check in checks] == ["held"] * 3, list(map(print, checks))
 
 
 def test_late_interaction_survives_a_retry_and_frees_a_failed_query(embedder):

@@ -13,6 +13,11 @@ from vllm.distributed.weight_transfer.factory import WeightTransferEngineFactory
 from vllm.model_executor.layers.attention import Attention
 
 
+def not_canaries(req_ids):
+    """Their indices. An earlier failure's canary must not take a one-off that a test plants."""
+    return [index for index, name in enumerate(req_ids) if "canary" not in name]
+
+
 class Faults:
     """A worker extension. Arguments come as JSON, since the HTTP route passes only strings."""
 
@@ -91,7 +96,7 @@ class Faults:
         calls = itertools.count()
 
         def spoil(pooler, args):
-            if next(calls) in steps:
+            if not_canaries(self.model_runner.req_states.req_id_to_index) and next(calls) in steps:
                 args[0][:] = float(value)
 
         self.undo_faults.append(self.get_model().pooler.register_forward_pre_hook(spoil).remove)
@@ -113,16 +118,17 @@ class Faults:
 
         def forward(query, key, value, *args, **kwargs):
             nonlocal step, batch
-            if batch is not None:  # Not a dummy run.
+            # A dummy run has no batch.
+            if batch is not None and (targets := not_canaries(batch.req_ids)):
                 step += 1
                 if step in steps or (every and rng.randrange(every) == 0):
-                    request = rng.randrange(batch.num_reqs)
+                    request = rng.choice(targets)
                     value[batch.query_start_loc_np[request]] = torch.nan
                     name = batch.req_ids[request]
                     # A fault that returns before the request has got further is no one-off.
                     again = name in self.struck and batch.is_prefilling_np[request]
                     self.struck.append(f"{name}-again" if again else name)
-                batch = None
+            batch = None
             return type(layer).forward(layer, query, key, value, *args, **kwargs)
 
         runner.prepare_inputs, layer.forward = remember_batch, forward

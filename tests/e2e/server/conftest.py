@@ -8,6 +8,8 @@ from scripts.harness.server import SPAWN, VLLM_COMMAND, WITH_FAULTS, serve, wait
 from tests.support.releases import is_since
 from tests.support.spans import span_collector
 
+ERRORS = "safe_sampler_errors_total"
+
 
 @pytest.fixture(scope="package")
 def running(tiny_llama, tmp_path_factory):
@@ -43,8 +45,8 @@ def running(tiny_llama, tmp_path_factory):
 @pytest.fixture
 def server(running):
     wait_until(lambda: running.http.post("/reset_prefix_cache").is_success)
-    start = len(running.log)
+    start, errors = len(running.log), running.metric(ERRORS, error="invalid_logits")
     yield running
     print(running.log[start:])  # Shown if the test fails.
-    if "dead row" in running.log[start:] and "ended (request" in running.log[start:]:
+    if running.metric(ERRORS, error="invalid_logits") > errors:
         running.canary_ends = time.monotonic() + 1.3
