@@ -103,7 +103,7 @@ class TestReranker:
 
     def test_the_drills_promises_hold(self, server):
         checks = plant_all([Engine(server.http, 0)], has_tokenizer=True, progress=print)
-        assert [check.outcome for check in checks] == ["held"] * 3, list(map(print, checks))
+        assert [check.outcome for check in checks] == ["held"] * 3, "\n".join(map(str, checks))
 
 
 def test_late_interaction_survives_a_retry_and_frees_a_failed_query(embedder):

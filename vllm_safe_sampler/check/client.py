@@ -79,6 +79,8 @@ class Engine:
 
     def _post(self, route: str, body: dict[str, Any], read: Callable[[Any], Reply]) -> Reply:
         headers = {"X-data-parallel-rank": str(self.rank)}
+        if request_id := body.pop("request_id", None):  # Not every route reads it from the body.
+            headers["X-Request-Id"] = request_id
         try:
             response = self._http.post(route, json=body, headers=headers)
         except httpx.TransportError as error:
