@@ -102,12 +102,13 @@ class MptMLP(nn.Module):
         self.up_proj = ColumnParallelLinear(
             width, inner, **_linear_options(vllm_config, f"{prefix}.up_proj")
         )
+        self.act = nn.GELU()
         self.down_proj = RowParallelLinear(
             inner, width, **_linear_options(vllm_config, f"{prefix}.down_proj")
         )
 
     def forward(self, hidden_states: torch.Tensor) -> torch.Tensor:
-        return self.down_proj(nn.functional.gelu(self.up_proj(hidden_states)))
+        return self.down_proj(self.act(self.up_proj(hidden_states)))
 
 
 class MptBlock(nn.Module):
