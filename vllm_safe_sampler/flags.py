@@ -1,4 +1,4 @@
-"""Our two flags, which the server and the doctor take besides vLLM's own."""
+"""Our flags, which the server and the doctor take besides vLLM's own."""
 
 import argparse
 import atexit
@@ -10,7 +10,11 @@ import yaml
 
 from vllm_safe_sampler import settings
 
-_VARIABLES = {"safe_sampler_policy": settings.POLICY, "no_gpu": settings.NO_GPU}
+_VARIABLES = {
+    "safe_sampler_policy": settings.POLICY,
+    "no_gpu": settings.NO_GPU,
+    "safe_float16": settings.FLOAT16,
+}
 
 
 def add_to(parser: argparse.ArgumentParser) -> None:
@@ -27,6 +31,13 @@ def add_to(parser: argparse.ArgumentParser) -> None:
         action="store_const",
         const="1",
         help="run on the CPU, to try and test",
+    )
+    parser.add_argument(
+        "--safe-float16",
+        "--safe_float16",
+        action="store_const",
+        const="1",
+        help="scale activations so that float16 overflows 64 times later",
     )
     parser.add_argument("--config", help=argparse.SUPPRESS)
 

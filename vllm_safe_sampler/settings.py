@@ -9,6 +9,7 @@ PREFIX = "SAFE_SAMPLER_"
 POLICY = f"{PREFIX}POLICY"
 NO_GPU = f"{PREFIX}NO_GPU"
 FUSED_GPU = f"{PREFIX}FUSED_GPU"
+FLOAT16 = f"{PREFIX}FLOAT16"
 
 _YES, _NO = ("1", "true", "yes", "on"), ("0", "false", "no", "off", "")
 
@@ -49,14 +50,21 @@ def fused_on_gpu() -> bool:
     return _switch(FUSED_GPU)
 
 
+def safe_float16() -> bool:
+    """Never raises, as `wants_no_gpu`. `current` refuses a bad value."""
+    return _read(FLOAT16) in _YES
+
+
 def current() -> dict[str, str]:
     """Every setting as another node must have it, defaults spelled out to beat that node's own."""
-    return {POLICY: policy().value, NO_GPU: str(int(no_gpu())), FUSED_GPU: str(int(fused_on_gpu()))}
+    switches = {name: str(int(_switch(name))) for name in (NO_GPU, FUSED_GPU, FLOAT16)}
+    return {POLICY: policy().value, **switches}
 
 
 def identity() -> str:
     """What every process of one deployment must agree on."""
-    return f"version {vllm_safe_sampler.__version__} with policy {policy()}"
+    scaled = " and --safe-float16" if safe_float16() else ""
+    return f"version {vllm_safe_sampler.__version__} with policy {policy()}{scaled}"
 
 
 def _switch(name: str) -> bool:

@@ -17,7 +17,7 @@ from typing import Any
 import wrapt
 
 from vllm_safe_sampler import models, no_gpu, settings
-from vllm_safe_sampler.attach import table
+from vllm_safe_sampler.attach import float16_table, table
 from vllm_safe_sampler.attach.needs import NO_STAND_IN, Need
 from vllm_safe_sampler.attach.seams import require_names
 
@@ -36,6 +36,7 @@ def arm() -> None:
     _apply_on_import(table.NEEDS + table.RAY_NEEDS, settings.is_on)
     _apply_on_import(table.NO_GPU_NEEDS, settings.wants_no_gpu)
     # Under policy `off` too: a rollback must not take someone's model away.
+    _apply_on_import(float16_table.HOOKS, settings.safe_float16)
     _after_import("vllm.model_executor.models.registry", models.register)
     _after_import("vllm.transformers_utils.config", models.register_configs)
 

@@ -37,6 +37,11 @@ def wider_dtype(dtype: "torch.dtype | str", has_bfloat16: bool) -> str | None:
     return "bfloat16" if has_bfloat16 else "float32"
 
 
+def overflow_advice(wider: str | None, offers_scaling: bool) -> str | None:
+    """The options to try, given `wider_dtype`."""
+    return wider and f"--dtype {wider}{' or --safe-float16' if offers_scaling else ''}"
+
+
 def model_fault(where: str, what: str = "NaN or infinite logits") -> str:
     """How each `invalid_logits` message begins."""
     return f"{INVALID_LOGITS}: the model produced {what} at {where}"
@@ -47,14 +52,14 @@ def invalid_logits(
     where: str,
     why_no_retry: WhyNoRetry,
     why_no_repair: WhyNoRepair | None,
-    wider_dtype: str | None,
+    advice: str | None,
 ) -> str:
     if verdict != Verdict.DAMAGED:
         opening = model_fault(where)
     else:
         why = f", {why_no_repair}," if why_no_repair else ""
         opening = model_fault(where, f"a few NaN logits{why}")
-    hint = f" float16 overflows easily: try --dtype {wider_dtype}." if wider_dtype else ""
+    hint = f" float16 overflows easily: try {advice}." if advice else ""
     return (
         f"{opening}, {why_no_retry}.{hint} "
         "To find the cause, run `python -m vllm_safe_sampler.doctor MODEL` with this prompt."

@@ -13,7 +13,8 @@ from vllm_safe_sampler import settings
 from vllm_safe_sampler.attach import hooks, releases
 from vllm_safe_sampler.attach.inspection import inspect_vllm
 from vllm_safe_sampler.attach.seams import UnprotectedError, adopt, logger, require_names
-from vllm_safe_sampler.contract.messages import wider_dtype
+from vllm_safe_sampler.contract.messages import overflow_advice, wider_dtype
+from vllm_safe_sampler.float16.startup import can_offer
 from vllm_safe_sampler.worker import setup
 
 if TYPE_CHECKING:
@@ -63,7 +64,8 @@ def protect_workers(
 
     zero_new_blocks(kv_config)
     has_bfloat16 = all(rank.has_bfloat16 for rank in ranks)
-    adopt(core, SafeEngineCore).set_up(wider_dtype(vllm_config.model_config.dtype, has_bfloat16))
+    wider = wider_dtype(vllm_config.model_config.dtype, has_bfloat16)
+    adopt(core, SafeEngineCore).set_up(overflow_advice(wider, can_offer(vllm_config)))
     return kv_config
 
 
