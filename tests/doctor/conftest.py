@@ -41,11 +41,14 @@ def run_in_process(run_command):
 
     from vllm_safe_sampler.doctor import examination
 
-    def run(*args):
-        hooks.arm()  # vLLM loads plugins once a process, and the first engine may have been `off`.
+    def examine(job, progress):
+        hooks.arm()  # vLLM loads plugins once a process, and the first engine had other settings.
         _cached_get_attn_backend.cache_clear()  # An earlier engine may have chosen another.
+        return examination.examine(job, progress)
+
+    def run(*args):
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(isolation, "examine", examination.examine)
+            patch.setattr(isolation, "examine", examine)
             patch.setattr(registry, "_run_in_subprocess", operator.call)
             return run_command(*args)
 

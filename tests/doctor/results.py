@@ -39,6 +39,8 @@ def examination(*answers, dtype="float16", **changes):
         dtype=dtype,
         dtype_max=65_504 if dtype == "float16" else 3.4e38,
         wider_dtype=wider_dtype(dtype, has_bfloat16=True),
+        is_scaled=False,
+        can_scale=dtype == "float16",
         quantization=None,
         kv_cache_dtype="auto",
         trained_length=100,

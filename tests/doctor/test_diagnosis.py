@@ -8,6 +8,7 @@ from vllm_safe_sampler.contract.messages import no_allowed_token
 from vllm_safe_sampler.doctor import display
 from vllm_safe_sampler.doctor.comparison import loop_length
 from vllm_safe_sampler.doctor.diagnosis import diagnose
+from vllm_safe_sampler.doctor.results import Trial
 
 BF16 = {"dtype": "bfloat16"}
 TIED_LOOP, TIED = answer(LOOPING, runner_up=-1.1), answer(runner_up=-1.1)
@@ -99,6 +100,38 @@ def test_it_ends_with_one_recommendation(run, reference, cause, advice):
     last_line = shown(diagnosis).splitlines()[-1]
     assert last_line.startswith("Fault. " if cause else "Healthy. ")
     assert advice in last_line
+
+
+FAILS, TIGHT = {"answers": [failed()]}, {"layers": [layer(30_000)]}
+# What was seen without the flag, the trial, and how the recommendation begins and goes on.
+TRIALS = {
+    "cured": (FAILS, {"layers": [layer(2047)]}, "Serve with --safe-float16", "is 32.0x"),
+    "not cured": (FAILS, FAILS, "Serve with --dtype", "layers.0.mlp is still not finite"),
+    "refused": (FAILS, "a fixed input_scale", "Serve with --dtype", "a fixed input_scale"),
+    "on already": ({**FAILS, "is_scaled": True}, None, "Serve with --dtype", "attention scores"),
+    "more headroom": (TIGHT, {"layers": [layer(655)]}, "Prefer --safe-float16", "is 100.0x"),
+    "no more headroom": (TIGHT, TIGHT, "Prefer --dtype bfloat16", "is not enough"),
+}
+
+
+@pytest.mark.parametrize(("seen", "tried", "opening", "reason"), TRIALS.values(), ids=TRIALS)
+def test_safe_float16_is_recommended_only_where_it_was_seen_to_help(seen, tried, opening, reason):
+    if isinstance(tried, dict):
+        trial = Trial(run=examination(is_scaled=True, **tried))
+    else:
+        trial = tried and Trial(refusal=tried)
+    recommendation = diagnose(examination(**seen), trial=trial).recommendation
+    assert recommendation.startswith(opening)
+    assert reason in recommendation
+
+
+def test_the_headroom_gained_is_shown():
+    before = examination(failed(), layers=[layer(32_752, "a"), layer(9, "b", is_finite=False)])
+    after = examination(is_scaled=True, layers=[layer(511.75, "a"), layer(4094, "b")])
+    section = shown(diagnose(before, trial=Trial(after))).partition("With --safe-float16")[2]
+    rows = list(map(str.split, section.splitlines()))
+    assert ["a", "2x", "128x"] in rows
+    assert ["b", "none", "16x"] in rows
 
 
 @pytest.mark.parametrize(

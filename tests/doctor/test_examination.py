@@ -9,6 +9,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import LlamaConfig
 
+from tests.float16 import checkpoints as float16_checkpoints
 from tests.models import checkpoints
 from tests.patches.models import counting_model, make_tokenizer
 from vllm_safe_sampler.doctor import probes
@@ -141,3 +142,15 @@ def test_a_fault_that_does_not_come_back(doctor, tmp_path, monkeypatch):
     answer = report["examined"]["answers"][0]
     assert answer["token_ids"] == [4, 5, 6, 7, 8]
     assert (answer["first_bad_output"]["module_type"], answer["healed"]) == ("Attention", True)
+
+
+def test_an_overflow_that_safe_float16_cures(doctor, tmp_path):
+    checkpoint = float16_checkpoints.overflowing("InternLM", tmp_path)
+    ((prompt, tokens),) = float16_checkpoints.clear_answers(checkpoint, 1, length=5).items()
+    code, report = doctor(tmp_path, "--dtype=float16", "--prompt", prompt)
+    assert (code, report["cause"]) == (1, "overflow")
+    assert report["recommendation"].startswith("Serve with --safe-float16")
+    assert report["examined"]["answers"][0]["error"].startswith("invalid_logits")
+    scaled = report["safe_float16"]["run"]
+    assert scaled["answers"][0]["token_ids"] == tokens
+    assert 1 < min(layer["headroom"] for layer in scaled["layers"]) < 64

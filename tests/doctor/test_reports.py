@@ -1,6 +1,7 @@
 """The doctor's part in the Xinference and BLOOM crash reports."""
 
 import json
+import re
 
 import pytest
 import torch
@@ -28,6 +29,10 @@ def test_report_float16_overflows_mid_stream_and_bfloat16_cures_it(doctor, tmp_p
 
     assert (code, report["cause"]) == (1, "overflow")
     assert report["recommendation"].startswith("Serve with --dtype bfloat16")
+    assert re.search(
+        r"--safe-float16 is not enough: with it, model.layers.0.self_attn.\w+ is still not finite",
+        report["recommendation"],
+    )
     request, *built_in = report["examined"]["answers"]
     assert request["token_ids"] == [98, 99, 100]
     assert request["error"].startswith("invalid_logits")

@@ -19,6 +19,7 @@ from vllm_safe_sampler.attach.table import TESTED_RELEASES
 from vllm_safe_sampler.doctor import display, isolation, probes
 from vllm_safe_sampler.doctor.diagnosis import Diagnosis, diagnose
 from vllm_safe_sampler.doctor.results import CannotRunError, Job, Probe, Progress
+from vllm_safe_sampler.doctor.trial import try_safe_float16
 
 HEALTHY, FAULT, COULD_NOT_RUN, INTERRUPTED = 0, 1, 2, 130
 _UNWRAPPED = 1000  # In a file or a pipe, each finding stays on one line.
@@ -59,12 +60,13 @@ def _check_vllm() -> None:
 
 def _diagnose(job: Job, progress: Progress) -> Diagnosis:
     progress("Starting vLLM", None)
-    examined = isolation.examine(job, progress)
-    if job.against is None:
-        return diagnose(examined)
-    progress("Starting vLLM for the comparison", None)
-    job = Job(job.vllm_args, examined.probes, job.against, is_reference=True)
-    return diagnose(examined, isolation.examine(job, progress))
+    examined, reference = isolation.examine(job, progress), None
+    if job.against is not None:
+        progress("Starting vLLM for the comparison", None)
+        other = Job(job.vllm_args, examined.probes, job.against, is_reference=True)
+        reference = isolation.examine(other, progress)
+    trial = try_safe_float16(job, diagnose(examined, reference), progress)
+    return diagnose(examined, reference, trial)
 
 
 def _apply_flags(ours: argparse.Namespace, vllm_args: list[str]) -> list[str]:
@@ -127,7 +129,7 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="python -m vllm_safe_sampler.doctor",
         usage="%(prog)s MODEL [vllm serve options] [--prompt TEXT | --request BODY.json] "
-        "[--against DTYPE_OR_CHECKPOINT] [--json] [--no-gpu]",
+        "[--against DTYPE_OR_CHECKPOINT] [--json] [--safe-float16] [--no-gpu]",
         description=__doc__,
         epilog="Other arguments are those of `vllm serve`: give the ones that your server has. "
         "Exits with 0 if the model is healthy, 1 for a fault, and 2 if it could not run.",

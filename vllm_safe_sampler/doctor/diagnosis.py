@@ -1,13 +1,17 @@
 """From what was seen to one recommendation. The causes are tried from the most certain down."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 from vllm_safe_sampler.contract.messages import NO_ALLOWED_TOKEN
 from vllm_safe_sampler.doctor.comparison import Comparison, compare
-from vllm_safe_sampler.doctor.results import Examination
+from vllm_safe_sampler.doctor.results import Examination, Trial
+from vllm_safe_sampler.float16 import FLAG, HEADROOM
 
 LOW_HEADROOM = 4
+# The causes that more range may cure.
+OUT_OF_RANGE = ("overflow", "activations")
 
 
 @dataclass(frozen=True)
@@ -18,23 +22,38 @@ class Diagnosis:
     examined: Examination
     reference: Examination | None
     comparisons: list[Comparison]
+    safe_float16: Trial | None
 
 
-def diagnose(examined: Examination, reference: Examination | None = None) -> Diagnosis:
+def diagnose(
+    examined: Examination, reference: Examination | None = None, trial: Trial | None = None
+) -> Diagnosis:
     comparisons = compare(examined, reference) if reference else []
-    for cause, recommendation in _faults(examined, reference, comparisons):
-        return Diagnosis(False, cause, recommendation, examined, reference, comparisons)
-    return Diagnosis(
-        True, None, _when_healthy(examined, reference), examined, reference, comparisons
-    )
+    seen = examined, reference, comparisons, trial
+    for cause, recommendation in _faults(*seen):
+        return Diagnosis(False, cause, recommendation, *seen)
+    return Diagnosis(True, None, _when_healthy(examined, reference, trial), *seen)
+
+
+def has_low_headroom(run: Examination) -> bool:
+    return bool(run.wider_dtype) and run.tightest_layer.peak * LOW_HEADROOM > run.dtype_max
 
 
 def _faults(
-    examined: Examination, reference: Examination | None, comparisons: list[Comparison]
+    examined: Examination,
+    reference: Examination | None,
+    comparisons: list[Comparison],
+    trial: Trial | None,
 ) -> Iterator[tuple[str, str]]:
     yield from _weight_faults(examined)
     if examined.faulty_answers:
-        yield _activation_fault(examined, reference)
+        if trial and trial.run and _is_sound(trial.run):
+            left = _least_headroom(trial.run)
+            yield "overflow", f"Serve with {FLAG}: with it, every probe stayed finite, and {left}."
+        cause, recommendation = _activation_fault(examined, reference)
+        if cause in OUT_OF_RANGE:
+            recommendation += _why_no_scaling(examined, trial)
+        yield cause, recommendation
     for answer in examined.answers:
         if answer.error and answer.error.startswith(NO_ALLOWED_TOKEN):
             yield "constraints", f"The model is fine, but the request is not: {answer.error}"
@@ -113,13 +132,38 @@ def _activation_fault(examined: Examination, reference: Examination | None) -> t
     return "activations", f"{step}: the weights are finite, and {first.module} is not."
 
 
-def _when_healthy(examined: Examination, reference: Examination | None) -> str:
-    tightest = min(examined.layers, key=lambda layer: layer.headroom or examined.dtype_max)
-    if examined.wider_dtype and tightest.headroom and tightest.headroom < LOW_HEADROOM:
-        return (
-            f"Prefer --dtype {examined.wider_dtype}: no probe failed, but {tightest.module} "
-            f"reached {1 / tightest.headroom:.0%} of float16's maximum, and a prompt may pass it."
+def _why_no_scaling(examined: Examination, trial: Trial | None) -> str:
+    """A further sentence, where the flag was tried or was on already."""
+    if trial and trial.refusal:
+        return f" The trial of {FLAG} did not start: {trial.refusal}"
+    scaled = trial.run if trial else examined
+    if not (scaled and scaled.is_scaled and scaled.wider_dtype):
+        return ""
+    outputs = (answer.first_bad_output for answer in scaled.answers)
+    first = next(filter(None, outputs), None)
+    seen = f"{first.module} is still not finite" if first else _least_headroom(scaled)
+    return (
+        f" {FLAG} is not enough: with it, {seen}. It gives the residual stream and the MLPs "
+        f"{HEADROOM} times the range, but not queries, keys, values, attention scores or logits."
+    )
+
+
+def _least_headroom(run: Examination) -> str:
+    tightest = run.tightest_layer
+    return f"the least headroom is {tightest.headroom or math.inf:,.1f}x, in {tightest.module}"
+
+
+def _when_healthy(examined: Examination, reference: Examination | None, trial: Trial | None) -> str:
+    if has_low_headroom(examined):
+        tightest = examined.tightest_layer
+        risk = (
+            f"no probe failed, but {tightest.module} reached "
+            f"{tightest.peak / examined.dtype_max:.0%} of float16's maximum, "
+            "and a prompt may pass it"
         )
+        if trial and trial.run and _is_sound(trial.run) and not has_low_headroom(trial.run):
+            return f"Prefer {FLAG}: {risk}. With the flag, {_least_headroom(trial.run)}."
+        return f"Prefer --dtype {examined.wider_dtype}: {risk}.{_why_no_scaling(examined, trial)}"
     if reference is None and any(answer.loop_length for answer in examined.answers):
         return (
             "Nothing is NaN or infinite. Small and base models loop under greedy decoding; to see "

@@ -14,6 +14,7 @@ from vllm_safe_sampler.contract.messages import position_name
 from vllm_safe_sampler.doctor.comparison import Comparison
 from vllm_safe_sampler.doctor.diagnosis import LOW_HEADROOM, Diagnosis
 from vllm_safe_sampler.doctor.results import Answer, BadOutput, BadWeight, Examination, Layer
+from vllm_safe_sampler.float16 import FLAG
 
 _MAX_LISTED, _MAX_QUOTED, _BAR_WIDTH = 10, 36, 20
 _FLOAT16_MAX = 65_504
@@ -43,6 +44,8 @@ def show(console: Console, diagnosis: Diagnosis) -> None:
             run, "#" if console.options.ascii_only else "━"
         ),
     }
+    if diagnosis.safe_float16 and (scaled := diagnosis.safe_float16.run):
+        sections[f"With {FLAG}"] = _gain(run, scaled)
     if reference:
         sections[f"Against {_title(reference)}"] = _against(reference, diagnosis.comparisons)
     for heading, parts in sections.items():
@@ -58,7 +61,8 @@ def show(console: Console, diagnosis: Diagnosis) -> None:
 
 def _title(run: Examination) -> str:
     ranks = f"{run.num_ranks} ranks" if run.num_ranks > 1 else None
-    return ", ".join(filter(None, (run.model, run.dtype, run.quantization, ranks)))
+    flag = FLAG if run.is_scaled else None
+    return ", ".join(filter(None, (run.model, run.dtype, flag, run.quantization, ranks)))
 
 
 def _weights(run: Examination) -> Iterator[RenderableType]:
@@ -117,19 +121,35 @@ def _chart(run: Examination, block: str) -> Iterator[RenderableType]:
 
 def _peak(run: Examination, whose: str) -> Iterator[RenderableType]:
     if all(layer.is_finite for layer in run.layers):
-        highest = max(run.layers, key=lambda layer: layer.peak)
+        highest = run.tightest_layer
         beyond = " float16 cannot hold that." * (highest.peak > _FLOAT16_MAX)
         yield plain(f"{whose} peak, {_number(highest.peak)}, is in {highest.module}.{beyond}")
 
 
+def _gain(run: Examination, scaled: Examination) -> Iterator[RenderableType]:
+    yield from _probes(scaled)
+    numbers = (Column(name, justify="right", no_wrap=True) for name in ("without it", "with it"))
+    table = _table(Column("headroom", overflow="fold"), *numbers)
+    before = {layer.name: _times(layer) for layer in run.layers}
+    for layer in scaled.layers:
+        table.add_row(plain(layer.name), before.get(layer.name, ""), _times(layer))
+    yield table
+
+
+def _times(layer: Layer) -> str:
+    if not layer.is_finite:
+        return "none"
+    return "" if layer.headroom is None else f"{_number(layer.headroom)}x"
+
+
 def _headroom(layer: Layer, dtype_max: float, block: str) -> tuple[str, str, Text]:
     if not layer.is_finite:
-        return "", "none", plain("not finite", "red")
+        return "", _times(layer), plain("not finite", "red")
     if layer.headroom is None:
         return "", "", plain("")
     length = math.ceil(_BAR_WIDTH * min(1, math.log(layer.headroom, dtype_max)))
     bar = plain(block * length, "yellow" if layer.headroom < LOW_HEADROOM else "green")
-    return _number(layer.peak), f"{_number(layer.headroom)}x", bar
+    return _number(layer.peak), _times(layer), bar
 
 
 def _against(reference: Examination, comparisons: list[Comparison]) -> Iterator[RenderableType]:

@@ -29,6 +29,7 @@ from vllm_safe_sampler.doctor.results import (
 )
 from vllm_safe_sampler.doctor.tracer import keep_highest
 from vllm_safe_sampler.doctor.worker import RankNotes, use_doctor_workers
+from vllm_safe_sampler.float16 import startup as float16
 
 T = TypeVar("T")
 
@@ -126,6 +127,8 @@ def _gather(
         dtype=_name(model_config.dtype),
         dtype_max=torch.finfo(model_config.dtype).max,
         wider_dtype=wider_dtype(model_config.dtype, has_bfloat16),
+        is_scaled=float16.is_active(engine.vllm_config),
+        can_scale=float16.can_offer(engine.vllm_config),
         quantization=model_config.quantization,
         kv_cache_dtype=engine.vllm_config.cache_config.cache_dtype,
         trained_length=_trained_length(model_config),

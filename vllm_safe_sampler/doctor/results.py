@@ -34,7 +34,7 @@ class Job:
     vllm_args: list[str]
     probes: list[Probe]
     against: str | None = None
-    is_reference: bool = False  # Run the `against` side, on exactly these probes.
+    is_reference: bool = False  # Run exactly these probes, and on the `against` side if any.
 
 
 @dataclass(frozen=True)
@@ -91,6 +91,8 @@ class Examination:
     dtype: str
     dtype_max: float
     wider_dtype: str | None  # What to try on this device, if the dtype is one that overflows.
+    is_scaled: bool  # It ran with `--safe-float16`.
+    can_scale: bool  # It ran in plain float16, and that flag knows the model.
     quantization: str | None
     kv_cache_dtype: str
     trained_length: int
@@ -105,3 +107,15 @@ class Examination:
     @property
     def faulty_answers(self) -> list[Answer]:
         return [answer for answer in self.answers if answer.first_bad_output]
+
+    @property
+    def tightest_layer(self) -> Layer:
+        return max(self.layers, key=lambda layer: layer.peak)
+
+
+@dataclass(frozen=True)
+class Trial:
+    """The same probes with `--safe-float16`, or why they could not be run."""
+
+    run: Examination | None = None
+    refusal: str | None = None
