@@ -130,6 +130,7 @@ def test_the_headroom_gained_is_shown():
     after = examination(is_scaled=True, layers=[layer(511.75, "a"), layer(4094, "b")])
     section = shown(diagnose(before, trial=Trial(after))).partition("With --safe-float16")[2]
     rows = list(map(str.split, section.splitlines()))
+    assert ["short", "10", "+", "30", "finite:"] in [row[:5] for row in rows]
     assert ["a", "2x", "128x"] in rows
     assert ["b", "none", "16x"] in rows
 

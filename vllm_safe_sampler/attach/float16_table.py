@@ -1,4 +1,4 @@
-"""What `--safe-float16` needs from vLLM. None of it is patched or checked without the flag.
+"""What `--safe-float16` needs from vLLM. Without the flag, none of it is patched or required.
 
 The modules of each architecture are in `float16/families.py`, and are checked on the loaded model.
 """

@@ -39,7 +39,7 @@ def show(console: Console, diagnosis: Diagnosis) -> None:
     console.print(plain(_title(run), "bold"))
     sections = {
         "Weights": _weights(run),
-        "Probes": _probes(run),
+        "Probes": _probes(run.answers),
         f"Headroom below the {run.dtype} maximum, {_number(run.dtype_max)} (log scale)": _chart(
             run, "#" if console.options.ascii_only else "━"
         ),
@@ -83,9 +83,9 @@ def _bad_weight(weight: BadWeight) -> str:
     return f"rank {weight.rank}{adapter}: {weight.description}"
 
 
-def _probes(run: Examination) -> Iterator[RenderableType]:
+def _probes(answers: list[Answer]) -> Iterator[RenderableType]:
     table = _table("probe", Column("tokens", justify="right"), Column("result", overflow="fold"))
-    for answer in run.answers:
+    for answer in answers:
         tokens = f"{answer.prompt_length:,} + {len(answer.token_ids):,}"
         table.add_row(answer.probe, tokens, _result(answer))
     yield table
@@ -127,7 +127,10 @@ def _peak(run: Examination, whose: str) -> Iterator[RenderableType]:
 
 
 def _gain(run: Examination, scaled: Examination) -> Iterator[RenderableType]:
-    yield from _probes(scaled)
+    failed = {answer.probe for answer in run.faulty_answers + scaled.faulty_answers}
+    if failed:
+        yield from _probes([answer for answer in scaled.answers if answer.probe in failed])
+        yield plain("")
     numbers = (Column(name, justify="right", no_wrap=True) for name in ("without it", "with it"))
     table = _table(Column("headroom", overflow="fold"), *numbers)
     before = {layer.name: _times(layer) for layer in run.layers}

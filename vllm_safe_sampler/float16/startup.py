@@ -45,7 +45,9 @@ def scale_on_workers(
     _check(vllm_config)
     if is_active(vllm_config):
         ranks = core.collective_rpc(scale_rank)
-        logger.info("safe sampler: %s gives %dx headroom on %d workers", FLAG, HEADROOM, len(ranks))
+        logger.info(
+            "safe sampler: %s gives %dx headroom on %d worker(s)", FLAG, HEADROOM, len(ranks)
+        )
     else:
         logger.info("safe sampler: %s does nothing in bfloat16, which has the range", FLAG)
     return stock(core, vllm_config)
@@ -63,12 +65,12 @@ def can_offer(config: VllmConfig) -> bool:
 
 
 def _check(config: VllmConfig) -> None:
-    if is_active(config) and (reason := float16_table.why_unfit() or _why_not(config)):
+    if is_active(config) and (reason := _why_not(config)):
         raise CannotScaleError(reason)
 
 
 def _why_not(config: VllmConfig) -> str | None:
-    if reason := _why_not_model(config.model_config):
+    if reason := float16_table.why_unfit() or _why_not_model(config.model_config):
         return reason
     if (drafts := config.speculative_config) and drafts.method not in _DRAFT_METHODS:
         return (
