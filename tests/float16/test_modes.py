@@ -107,12 +107,27 @@ def test_a_kernel_that_keeps_its_own_bias_is_refused(start, awq, monkeypatch):
         start(awq.checkpoint, **awq.options).__enter__()
 
 
-def test_a_fixed_scale_for_activations_is_refused(start, tmp_path, monkeypatch):
-    # Loading FP8 weights needs one compiled op, which vLLM's CUDA wheel has only for GPUs.
-    monkeypatch.setattr(
-        "vllm._custom_ops.scaled_fp8_quant",
-        lambda weight, scale: ((weight / scale).to(torch.float8_e4m3fn), scale),
-    )
+@pytest.fixture
+def fp8(monkeypatch):
+    """Loading FP8 weights needs one compiled op, which vLLM's CUDA wheel has only for GPUs."""
+
+    def quantise(weight, scale=None, **options):
+        scale = weight.abs().amax().float()[None] / 448 if scale is None else scale
+        return (weight / scale).to(torch.float8_e4m3fn), scale
+
+    monkeypatch.setattr("vllm._custom_ops.scaled_fp8_quant", quantise)
+
+
+def test_dynamic_fp8_gives_the_same_logprobs_in_float32(start, tmp_path, fp8):
+    checkpoint, answers = FAMILIES["Llama"](tmp_path), []
+    for flag in False, True:
+        with start(checkpoint, flag=flag, dtype="float32", quantization="fp8") as llm:
+            (output,) = generate(llm, TEXT, max_tokens=1, logprobs=5)
+        answers.append({token: entry.logprob for token, entry in output.logprobs[0].items()})
+    assert answers[1] == answers[0]
+
+
+def test_a_fixed_scale_for_activations_is_refused(start, tmp_path, fp8):
     checkpoint = FAMILIES["Mistral"](tmp_path)
     config = {"quantization_config": {"quant_method": "fp8", "activation_scheme": "static"}}
     with pytest.raises(ValueError, match="o_proj quantises its input with a fixed input_scale"):
@@ -200,7 +215,8 @@ def test_it_compiles_as_one_graph_under_a_key_of_its_own(start, tmp_path, monkey
         assert aot_compile_hash_factors(decoder.vllm_config) != key
 
 
-def test_tensor_and_pipeline_parallelism(start, tmp_path):
+def test_tensor_and_pipeline_parallelism(start, tmp_path, monkeypatch):
+    monkeypatch.setenv("TORCH_COMPILE_DISABLE", "1")  # Or each worker compiles its embedding mask.
     checkpoint = checkpoints.overflowing("Llama", tmp_path)
     with start(checkpoint, tensor_parallel_size=2, pipeline_parallel_size=2) as llm:
         checkpoints.check(llm, checkpoint)

@@ -38,7 +38,6 @@ _NEEDS: dict[str, list[str | Need]] = {
     "vllm.model_executor.layers.layernorm:RMSNorm": ["weight", "variance_epsilon"],
     "vllm.model_executor.layers.layernorm:GemmaRMSNorm": ["weight", "variance_epsilon"],
     "vllm.model_executor.layers.linear:UnquantizedLinearMethod": ["apply(layer, x, bias)"],
-    "vllm.model_executor.layers.quantization.base_config:QuantizeMethodBase": ["apply(layer)"],
     **{
         f"vllm.model_executor.layers.linear:{kind}ParallelLinear": [
             *("bias", "prefix", "quant_method", "params_dtype", "input_size_per_partition"),

@@ -1,28 +1,19 @@
 """Makes one of vLLM's linear layers put out a scaled result, however it stores its weights."""
 
 import copy
+import functools
+from collections.abc import Callable
 
 import torch
 from torch import nn
 from vllm.model_executor import utils
 from vllm.model_executor.layers.linear import LinearBase, UnquantizedLinearMethod
-from vllm.model_executor.layers.quantization.base_config import QuantizeMethodBase
 
 from vllm_safe_sampler.attach.float16_table import lora_defers_bias
-from vllm_safe_sampler.attach.seams import adopt
 from vllm_safe_sampler.float16 import HEADROOM, CannotScaleError
 
 SCALE = 1 / HEADROOM
 _STATIC_SCALES = {"input_scale", "input_global_scale"}
-
-
-class ScaledBiasMethod(QuantizeMethodBase):
-    """The bias must go through the kernel, since some, as Marlin, keep it in their own order."""
-
-    def apply(
-        self, layer: LinearBase, x: torch.Tensor, bias: torch.Tensor | None = None
-    ) -> torch.Tensor:
-        return super().apply(layer, x, None if bias is None else bias * SCALE)
 
 
 def scale_input(linear: nn.Module) -> None:
@@ -43,11 +34,22 @@ def scale_bias(linear: nn.Module) -> None:
     if (layer is not linear and lora_defers_bias()) or not _adds_the_given_bias(layer):
         raise CannotScaleError(f"the kernel of {layer.prefix} adds a bias that cannot be scaled")
     # A copy, in case a layer that is not scaled has the same one.
-    layer.quant_method = adopt(copy.copy(layer.quant_method), ScaledBiasMethod)
+    method = layer.quant_method = copy.copy(layer.quant_method)
+    method.apply = functools.partial(_apply_with_scaled_bias, method.apply)
 
 
 def _scale_input(linear: nn.Module, args: tuple[torch.Tensor]) -> torch.Tensor:
     return args[0] * SCALE
+
+
+def _apply_with_scaled_bias(
+    stock: Callable[..., torch.Tensor],
+    layer: LinearBase,
+    x: torch.Tensor,
+    bias: torch.Tensor | None = None,
+) -> torch.Tensor:
+    """The bias must go through the kernel, since some, as Marlin, keep it in their own order."""
+    return stock(layer, x, None if bias is None else bias * SCALE)
 
 
 def _adds_the_given_bias(layer: LinearBase) -> bool:
