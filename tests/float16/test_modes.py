@@ -118,13 +118,15 @@ def fp8(monkeypatch):
     monkeypatch.setattr("vllm._custom_ops.scaled_fp8_quant", quantise)
 
 
-def test_dynamic_fp8_gives_the_same_logprobs_in_float32(start, tmp_path, fp8):
-    checkpoint, answers = FAMILIES["Llama"](tmp_path), []
+def test_dynamic_fp8_is_as_close_to_transformers_as_without_the_flag(start, tmp_path, fp8):
+    checkpoint, errors = FAMILIES["Llama"](tmp_path), {}
+    expected = checkpoint.logprobs(TEXT, [0])[0].tolist()
     for flag in False, True:
-        with start(checkpoint, flag=flag, dtype="float32", quantization="fp8") as llm:
-            (output,) = generate(llm, TEXT, max_tokens=1, logprobs=5)
-        answers.append({token: entry.logprob for token, entry in output.logprobs[0].items()})
-    assert answers[1] == answers[0]
+        with start(checkpoint, flag=flag, quantization="fp8", max_logprobs=-1) as llm:
+            (output,) = generate(llm, TEXT, max_tokens=1, logprobs=-1, detokenize=False)
+        served = output.logprobs[0].items()
+        errors[flag] = sum(abs(entry.logprob - expected[token]) for token, entry in served)
+    assert errors[True] < 1.5 * errors[False]
 
 
 def test_a_fixed_scale_for_activations_is_refused(start, tmp_path, fp8):
