@@ -40,6 +40,11 @@ def wider_dtype(dtype: "torch.dtype | str", has_bfloat16: bool) -> str | None:
     return "bfloat16" if has_bfloat16 else "float32"
 
 
+def overflow_advice(wider: str | None, offers_scaling: bool) -> str | None:
+    """The options to try, given `wider_dtype`."""
+    return wider and f"--dtype {wider}{' or --safe-float16' if offers_scaling else ''}"
+
+
 def model_fault(where: str, what: str = "NaN or infinite logits") -> str:
     """How each `invalid_logits` message begins."""
     return f"{INVALID_LOGITS}: the model produced {what} at {where}"
@@ -50,14 +55,14 @@ def invalid_logits(
     where: str,
     why_no_retry: WhyNoRetry,
     why_no_repair: WhyNoRepair | None,
-    wider_dtype: str | None,
+    advice: str | None,
 ) -> str:
     if verdict != Verdict.DAMAGED:
         opening = model_fault(where, _DEAD)
     else:
         why = f", {why_no_repair}," if why_no_repair else ""
         opening = model_fault(where, f"a few NaN logits{why}")
-    return f"{opening}, {why_no_retry}.{_what_to_try(wider_dtype)}"
+    return f"{opening}, {why_no_retry}.{_what_to_try(advice)}"
 
 
 def weights_discarded(where: str) -> str:
@@ -66,9 +71,9 @@ def weights_discarded(where: str) -> str:
     )
 
 
-def invalid_output(why_no_retry: WhyNoRetry, wider_dtype: str | None) -> str:
+def invalid_output(why_no_retry: WhyNoRetry, advice: str | None) -> str:
     opening = f"{INVALID_OUTPUT}: the model produced NaN or infinite values"
-    return f"{opening}, {why_no_retry}.{_what_to_try(wider_dtype)}"
+    return f"{opening}, {why_no_retry}.{_what_to_try(advice)}"
 
 
 def naming_input(message: str, input_name: str) -> str:
@@ -80,8 +85,8 @@ def encoding_overflow(input_name: str, embed_dtype: str) -> str:
     return f"{embed_dtype} cannot hold the output for {input_name}. Ask for float32"
 
 
-def _what_to_try(wider_dtype: str | None) -> str:
-    hint = f" float16 overflows easily: try --dtype {wider_dtype}." if wider_dtype else ""
+def _what_to_try(advice: str | None) -> str:
+    hint = f" float16 overflows easily: try {advice}." if advice else ""
     return (
         f"{hint} To find the cause, run `python -m vllm_safe_sampler.doctor MODEL` "
         "with this prompt."

@@ -15,8 +15,8 @@ from vllm_safe_sampler.engine.scheduler import SafeScheduler
 
 
 class SafeEngineCore(EngineCore):
-    def set_up(self, wider_dtype: str | None) -> None:
-        self._wider_dtype = wider_dtype
+    def set_up(self, overflow_advice: str | None) -> None:
+        self._overflow_advice = overflow_advice
         self._ranks: list[WeightsStatus] = []
         self._tried_version: int | None = None
         self._fails_canary = False
@@ -38,7 +38,7 @@ class SafeEngineCore(EngineCore):
         if settings.only_observes():
             adopt(scheduler, ObservingScheduler).set_up(ask_ranks)
         else:
-            adopt(scheduler, SafeScheduler).set_up(ask_ranks, self._wider_dtype)
+            adopt(scheduler, SafeScheduler).set_up(ask_ranks, self._overflow_advice)
         self._safe_scheduler = scheduler
 
     @override

@@ -47,14 +47,14 @@ class _FaultyStep:
 
 
 class SafeScheduler(RetryingScheduler):
-    def set_up(self, ask_ranks: AskRanks, wider_dtype: str | None) -> None:
+    def set_up(self, ask_ranks: AskRanks, overflow_advice: str | None) -> None:
         self.set_up_retries()
         self._strict = settings.policy() == settings.Policy.STRICT
         # It has no reader for our tallies, and takes that number for a 32-bit count.
         self._has_rust_frontend = bool(envs.VLLM_USE_RUST_FRONTEND)
         self._has_worker_processes = transport.has_worker_processes(self.vllm_config)
         self._may_retry = retries_are_safe(self.vllm_config)
-        self._wider_dtype = wider_dtype
+        self._overflow_advice = overflow_advice
         self._ask_ranks = ask_ranks
         self._fault_log = FaultLog(ask_ranks)
         self._histories: WeakKeyDictionary[Request, History] = WeakKeyDictionary()
@@ -207,7 +207,9 @@ class SafeScheduler(RetryingScheduler):
             return messages.INVALID_PARAMETERS, step.report.refusal
         why_no_retry = fault.why_no_retry or messages.WhyNoRetry.EXHAUSTED
         if step.pooled is not None:
-            return messages.INVALID_OUTPUT, messages.invalid_output(why_no_retry, self._wider_dtype)
+            return messages.INVALID_OUTPUT, messages.invalid_output(
+                why_no_retry, self._overflow_advice
+            )
         where = messages.position_name(fault.position, request.num_prompt_tokens)
         if fault.verdict == Verdict.EMPTY:
             constraints = messages.constraints_at(
@@ -219,7 +221,7 @@ class SafeScheduler(RetryingScheduler):
         if step.report.weights_discarded:
             return messages.INVALID_LOGITS, messages.weights_discarded(where)
         return messages.INVALID_LOGITS, messages.invalid_logits(
-            fault.verdict, where, why_no_retry, self._why_no_repair(request), self._wider_dtype
+            fault.verdict, where, why_no_retry, self._why_no_repair(request), self._overflow_advice
         )
 
 
