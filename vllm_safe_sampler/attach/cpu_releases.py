@@ -18,6 +18,12 @@ def filter_in_torch(cpu_worker: ModuleType) -> None:
     )
 
 
+def share_the_memory_node(cpu_worker: ModuleType) -> None:
+    """0.33 and 0.34 want a NUMA node for each data-parallel rank, and a laptop has one."""
+    if stock := getattr(cpu_worker, "get_visible_memory_node", None):
+        vars(cpu_worker)["get_visible_memory_node"] = lambda *gpu_ids: stock()
+
+
 def skip_adapters_on_prompt_rows(punica_cpu: ModuleType) -> None:
     """Older releases map only sampled rows to adapters. On a CPU, prompt logprobs then raise."""
     stock = punica_cpu.PunicaWrapperCPU.add_lora_logits

@@ -14,7 +14,8 @@ from vllm_safe_sampler.no_gpu import interpreter
 _START_METHOD = "VLLM_WORKER_MULTIPROC_METHOD"
 
 interpreter.install()
-wrapt.register_post_import_hook(cpu_releases.filter_in_torch, "vllm.v1.worker.cpu_worker")
+for hook in cpu_releases.filter_in_torch, cpu_releases.share_the_memory_node:
+    wrapt.register_post_import_hook(hook, "vllm.v1.worker.cpu_worker")
 for module in cpu_releases.CPU_OPS_MODULES:
     wrapt.register_post_import_hook(cpu_releases.keep_convolution_weights, module)
 wrapt.register_post_import_hook(
