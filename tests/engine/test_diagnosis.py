@@ -34,7 +34,8 @@ def test_endless_faults_get_one_percent_of_the_time(monkeypatch):
     monkeypatch.setattr(diagnosis, "time", SimpleNamespace(monotonic=lambda: clock.now))
 
     def slow_ranks(method, *args):
-        clock.now, clock.spent = clock.now + 0.3, clock.spent + 0.3
+        clock.now += 0.3
+        clock.spent += 0.3 * (method != "safe_sampler_status")  # Which waits for a step.
         return [["a finding"]]
 
     examiner, notes = diagnosis.Diagnosis(slow_ranks), set()

@@ -28,17 +28,18 @@ class Diagnosis:
     def __init__(self, ask_ranks: AskRanks) -> None:
         self._ask_ranks = ask_ranks
         self._seconds_left = BURST_SECONDS
-        self._last_start = time.monotonic()
+        self._last_asked = time.monotonic()
 
     def notes(self, kv: RequestKV, lasts: bool) -> list[str]:
         """For a log line. A fault that lasts may come from weights that were written unseen."""
-        start = time.monotonic()
-        earned = (start - self._last_start) * SHARE_OF_TIME
-        self._seconds_left = min(self._seconds_left + earned, BURST_SECONDS)
-        self._last_start = start
+        now = time.monotonic()
+        earned = (now - self._last_asked) * SHARE_OF_TIME
+        self._seconds_left, self._last_asked = min(self._seconds_left + earned, BURST_SECONDS), now
         if self._seconds_left <= 0:
             return ["not examined, to save time"]
-        notes = []
+        # The first answer waits for the steps in flight, whose time is not ours.
+        self._ask_ranks("safe_sampler_status")
+        start, notes = time.monotonic(), []
         if any(kv.block_ids):  # An encoder has no KV cache.
             origins = self._ask_ranks("safe_sampler_origin", kv.block_ids, kv.num_tokens)
             notes.append(describe_origin(origins, kv.prompt_length))
