@@ -25,6 +25,7 @@ wrapt.register_post_import_hook(
 
 class NoGpuPlatform(CpuPlatform):
     ray_device_key = "GPU"  # Only a number to Ray: `ray start --num-gpus 2` works anywhere.
+    simple_compile_backend = "eager"  # Or each rank calls a C++ compiler for a few small helpers.
 
     def is_cpu(self) -> bool:
         """On a CPU, vLLM's Mamba ops swap their Triton kernels for C++ that this wheel lacks."""
