@@ -9,7 +9,7 @@ import torch
 import vllm_safe_sampler
 from scripts.harness.offline import engine, fault, generate
 from scripts.harness.tiny import EOS, POISON, TinyLlama
-from tests.support.releases import since
+from tests.support.releases import is_since, since
 from tests.support.replies import RETRIED
 
 pytestmark = pytest.mark.engine
@@ -93,7 +93,7 @@ def test_scores_of_chosen_prompt_tokens_are_guarded(llm, tiny_llama):
     from vllm import SamplingParams
 
     prompt = "longer than one prefill chunk"
-    ids = np.full((len(prompt) - 1, 1), 9)
+    ids = np.full((len(prompt) - 1, 1), 9) if is_since("0.32") else [9]
     params = SamplingParams(max_tokens=1, prompt_logprob_token_ids=ids)
     with fault(llm, "logit", step=1, token=3):  # The first chunk's prompt rows.
         (output,) = llm.generate(prompt, params, use_tqdm=False)

@@ -6,6 +6,14 @@ in each engine's life. Our models are too small to need them.
 
 import gc
 
-_collect = gc.collect
-gc.set_threshold(700, 10, 10_000)
-gc.collect = lambda generation=1: _collect(generation)
+_collect, _freeze, _thresholds = gc.collect, gc.freeze, gc.get_threshold()
+
+
+def _end_start_up():
+    """Collections are cheap once vLLM has frozen its heap, and Triton's interpreter needs them."""
+    _freeze()
+    gc.set_threshold(*_thresholds)
+
+
+gc.set_threshold(*_thresholds[:2], 10_000)
+gc.collect, gc.freeze = lambda generation=1: _collect(generation), _end_start_up
