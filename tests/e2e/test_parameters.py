@@ -356,6 +356,12 @@ class TestServerWithWorkerProcesses:
         last = json.loads(reply.text.split("data: ")[-1])
         assert next(iter(field)) in last.get("error", last)["message"]
 
+    def test_a_responses_stream_is_not_refused_for_what_it_does_not_echo(self, server):
+        body = {"model": "tiny", "input": "hi", "stream": True, "max_output_tokens": 2}
+        unused = json.loads('{"a": ' * 300 + "1" + "}" * 300)
+        reply = server.http.post("/v1/responses", json={**body, "chat_template_kwargs": unused})
+        assert "response.output_text.delta" in reply.text
+
     def test_short_fuzz(self, server):
         cases = http_cases(150, seed=0)
         outcomes = http.send_all(server, cases)

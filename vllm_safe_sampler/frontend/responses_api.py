@@ -3,7 +3,7 @@
 from collections.abc import AsyncIterator, Callable
 from typing import TYPE_CHECKING, Any
 
-from openai.types.responses import ResponseError, ResponseErrorEvent
+from openai.types.responses import Response, ResponseError, ResponseErrorEvent
 from pydantic import BaseModel
 from vllm.exceptions import VLLMClientError
 
@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 
 # A request is admitted, and so may be refused, only once its results are read.
 _ERRORS = FaultError, VLLMClientError
+_ECHOED = {*Response.model_fields, "request_id"}
 
 
 class _StreamFailed(Exception):
@@ -81,11 +82,13 @@ async def background(
 
 def _require_encodable(request: BaseModel) -> None:
     """Events echo the request, and a lone surrogate in one would break the stream off."""
-    for name in request.model_fields_set - {"input"}:  # That is large, and is not echoed.
+    for name in request.model_fields_set & _ECHOED:
         try:
             request.model_dump_json(include={name}, warnings=False)
         except ValueError:
-            raise _StreamFailed(refusal(name, "is not valid Unicode")) from None
+            raise _StreamFailed(
+                refusal(name, "is not valid Unicode, or is nested too deeply")
+            ) from None
 
 
 def _store_error(
