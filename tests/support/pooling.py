@@ -1,9 +1,10 @@
 """Real pooling checkpoints with one NaN in the embedding of one word, and texts for them."""
 
 import shutil
+from pathlib import Path
 
 import torch
-from huggingface_hub import snapshot_download
+from huggingface_hub import hf_hub_download
 from safetensors.torch import load_file, save_file
 from transformers import AutoTokenizer
 
@@ -16,8 +17,7 @@ BAD = f"I ate a {BAD_WORD}."
 
 class Poisoned:
     def __init__(self, name, path, model_class):
-        patterns = {"allow_patterns": ["*.json", "*.txt", "model.safetensors"]}
-        shutil.copytree(snapshot_download(name, **patterns), path, dirs_exist_ok=True)
+        shutil.copytree(Path(hf_hub_download(name, FILE)).parent, path, dirs_exist_ok=True)
         self.path, self.tokenizer = str(path), AutoTokenizer.from_pretrained(path)
         self.model = model_class.from_pretrained(name).eval().requires_grad_(False)
         weights = {key: value.clone() for key, value in load_file(path / FILE).items()}
