@@ -15,7 +15,7 @@ def test_policy_as_people_type_it(monkeypatch, text, policy):
 def test_wrong_policy_lists_the_choices_and_does_not_disarm(monkeypatch):
     monkeypatch.setenv(settings.POLICY, "of")
     assert settings.is_on()
-    with pytest.raises(ValueError, match="repair, strict, off; got 'of'"):
+    with pytest.raises(ValueError, match="repair, strict, observe, off; got 'of'"):
         settings.current()
 
 

@@ -81,7 +81,7 @@ def test_a_server_without_options_imports_nothing_that_only_they_need():
         for node in ast.parse(path.read_text()).body if path.exists() else ():
             if isinstance(node, ast.ImportFrom):
                 imported |= {node.module, *(f"{node.module}.{name.name}" for name in node.names)}
-        waiting = {module for module in imported if module.startswith("vllm_safe_sampler")} - read
+        waiting |= {module for module in imported if module.startswith("vllm_safe_sampler")} - read
     assert "vllm.v1.worker.gpu.sample.sampler" in imported
     assert imported & optional == set()
 
