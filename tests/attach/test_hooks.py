@@ -3,10 +3,13 @@
 import os
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 
-from vllm_safe_sampler.attach.table import TESTED_RELEASES
+from vllm_safe_sampler import settings
+from vllm_safe_sampler.attach import hooks
+from vllm_safe_sampler.attach.table import TESTED_RELEASES, Need
 
 SERVE = ("-m", "vllm_safe_sampler.serve")
 COUNT_LAYERS = """
@@ -15,8 +18,8 @@ from vllm_safe_sampler.attach import hooks, table
 import vllm.sampling_params
 hooks.install(), hooks.install()
 layers = set()
-for need in table.NEEDS + table.RAY_NEEDS:
-    if need.hook:
+for need in table.GUARDS_NEEDS:
+    if need.hook and not need.setting:
         owner = importlib.import_module(next(filter(importlib.util.find_spec, need.modules[::-1])))
         function = getattr(getattr(owner, need.owner) if need.owner else owner, need.name, None)
         count = 0
@@ -59,6 +62,26 @@ def test_a_hook_without_its_target_stops_all_but_off_however_late(tmp_path, poli
     assert bool(status) == (policy == "repair")
     for text in "vllm.outputs.RequestOutput.add", TESTED_RELEASES, "SAFE_SAMPLER_POLICY=off":
         assert (text in output) == (policy == "repair")
+
+
+@pytest.mark.parametrize(
+    ("fields", "policies"),
+    [
+        ({}, {"repair", "strict"}),
+        ({"also_under": ["observe"]}, {"repair", "strict", "observe"}),
+        ({"also_under": ["observe", "off"], "setting": "safe_float16"}, set(settings.Policy)),
+        ({"also_under": ["observe", "off"], "setting": "wants_no_gpu"}, set()),
+    ],
+)
+def test_a_hook_runs_under_the_policies_and_the_setting_of_its_entry(monkeypatch, fields, policies):
+    monkeypatch.setenv(settings.FLOAT16, "1")
+    monkeypatch.setenv(settings.NO_GPU, "0")
+    monkeypatch.setattr(hooks, "is_hooked", lambda stock: True, raising=False)
+    module = SimpleNamespace(is_hooked=lambda: False)
+    hooks._patch(module, Need(["vllm"], "", "is_hooked()", "attach.hooks:is_hooked", **fields))
+    for policy in settings.Policy:
+        monkeypatch.setenv(settings.POLICY, policy)
+        assert module.is_hooked() == (policy in policies)
 
 
 @pytest.mark.slow

@@ -9,8 +9,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from vllm_safe_sampler.attach import table
-from vllm_safe_sampler.attach.inspection import inspect_vllm
+from vllm_safe_sampler import settings
+from vllm_safe_sampler.attach import inspection, table
+from vllm_safe_sampler.attach.inspection import inspect_vllm, missing_for_options
 from vllm_safe_sampler.check.display import describe_inspection
 
 VLLM = Path(importlib.util.find_spec("vllm").origin).parent
@@ -35,7 +36,8 @@ def changed(tmp_path, monkeypatch):
         monkeypatch.setattr(importlib.util, "find_spec", lambda name: spec)
         if version:
             monkeypatch.setattr("importlib.metadata.version", lambda name: version)
-        return inspect_vllm.__wrapped__()
+        monkeypatch.setattr(inspection, "inspect_vllm", inspect_vllm.__wrapped__)
+        return inspection.inspect_vllm()
 
     return inspect_with
 
@@ -62,17 +64,65 @@ def test_what_has_moved_is_named(changed, file, pattern, replacement, missing):
     assert missing in found
 
 
-def test_what_one_option_needs_stops_only_servers_with_that_option(changed):
-    found = changed("lora/worker_manager.py", "def _load_adapter", "def _read_adapter")
-    assert found.missing == found.missing_for(SimpleNamespace(lora_config=None)) == []
-    (name,) = found.missing_for(SimpleNamespace(lora_config=object()))
-    assert name.endswith("._load_adapter(lora_request) (needed for --enable-lora)")
-    assert "cannot be protected with --enable-lora" in describe_inspection(found)
+def config(runner_type="generate", **options):
+    unset = ("speculative_config", "lora_config", "kv_transfer_config", "aux_output_config")
+    model = SimpleNamespace(runner_type=runner_type, is_multimodal_model=False)
+    return SimpleNamespace(model_config=model, **dict.fromkeys(unset) | options)
+
+
+@pytest.mark.parametrize(
+    ("file", "name", "chosen", "option"),
+    [
+        ("lora/worker_manager.py", "_load_adapter", config(lora_config=object()), "--enable-lora"),
+        ("utils/serial_utils.py", "EMBED_DTYPES", config("pooling"), "a pooling model"),
+    ],
+)
+def test_what_one_option_needs_stops_only_servers_with_it(changed, file, name, chosen, option):
+    found = changed(file, name, "renamed")
+    assert found.missing == missing_for_options(config()) == []
+    (missing,) = missing_for_options(chosen)
+    assert name in missing and missing.endswith(f" (needed for {option})")
+    assert f"cannot be used with {option}" in describe_inspection(found)
+
+
+def test_an_option_that_is_a_setting_is_needed_only_while_that_is_on(monkeypatch):
+    needs = [table.Need(["vllm.envs"], "", "RENAMED", option="--new", setting="fused_on_gpu")]
+    monkeypatch.setattr(table, "NEEDS", needs)
+    monkeypatch.setattr(table, "GUARDS_NEEDS", needs)
+    for value, missing in ("0", []), ("1", ["vllm.envs.RENAMED (needed for --new)"]):
+        monkeypatch.setenv(settings.FUSED_GPU, value)
+        assert missing_for_options(config()) == missing
+
+
+@pytest.mark.parametrize(
+    ("file", "name", "option"),
+    [
+        ("ir/ops/layernorm.py", "rms_norm", "--safe-float16"),
+        ("renderers/online_renderer.py", "render_chat", "the doctor"),
+    ],
+)
+def test_what_is_no_part_of_the_guard_is_checked_and_left_its_own_refusal(
+    changed, monkeypatch, file, name, option
+):
+    monkeypatch.setenv(settings.FLOAT16, "1")
+    found = changed(file, name, "renamed")
+    assert list(found.missing_for_options) == [option]
+    assert found.missing == missing_for_options(config()) == []
+
+
+def test_a_server_without_options_parses_nothing_that_only_they_need(monkeypatch):
+    read, read_bytes = set(), Path.read_bytes
+    monkeypatch.setattr(Path, "read_bytes", lambda path: read.add(path) or read_bytes(path))
+    monkeypatch.setattr(inspection, "inspect_vllm", inspect_vllm.__wrapped__)
+    assert inspection.inspect_vllm(table.GUARD).missing == missing_for_options(config()) == []
+    assert VLLM / SCHEDULER in read
+    others = "lora/worker_manager.py", "ir/ops/layernorm.py", "renderers/online_renderer.py"
+    assert not read & {VLLM / file for file in others}
 
 
 def test_a_server_without_options_imports_nothing_that_only_they_need():
-    optional = {module for need in table.NEEDS if need.option for module in need.modules}
-    optional -= {module for need in table.NEEDS if not need.option for module in need.modules}
+    optional = {module for need in table.GUARDS_NEEDS for module in need.modules}
+    optional -= {m for need in table.NEEDS if need.option == table.GUARD for m in need.modules}
     package, read, imported = Path(table.__file__).parents[2], set(), set()
     waiting = {"vllm_safe_sampler.worker.runner", "vllm_safe_sampler.engine.core"}
     while waiting:

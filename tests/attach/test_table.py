@@ -7,12 +7,13 @@ from pathlib import Path
 import pytest
 
 import vllm_safe_sampler
-from vllm_safe_sampler.attach import table
+from vllm_safe_sampler import settings
+from vllm_safe_sampler.attach import releases, table
 
 PACKAGE = Path(vllm_safe_sampler.__file__).parent
 FOLDERS = ("contract", "engine", "frontend", "pooling", "worker")
 FILES = [path for folder in FOLDERS for path in sorted((PACKAGE / folder).rglob("*.py"))]
-DECLARED = {name for need in table.NEEDS for name in (need.owner, need.name)}
+DECLARED = {name for need in table.GUARDS_NEEDS for name in (need.owner, need.name)}
 
 
 def nodes(path):
@@ -35,7 +36,7 @@ def used_names(path, ours):
     for node in nodes(path):
         match node:
             case ast.ImportFrom(module, aliases) if module.split(".")[0] == "vllm":
-                modules = {module for need in table.NEEDS for module in need.modules}
+                modules = {module for need in table.GUARDS_NEEDS for module in need.modules}
                 yield from (a.name for a in aliases if f"{module}.{a.name}" not in modules)
             case ast.FunctionDef(name, decorator_list=[ast.Name("override")]):
                 yield name
@@ -59,6 +60,19 @@ def test_every_hook_exists(need):
     path = PACKAGE.joinpath(*module.split("."))
     source = path / "__init__.py" if path.is_dir() else path.with_suffix(".py")
     assert f"def {name}(" in source.read_text()
+
+
+def test_every_stand_in_setting_and_policy_exists():
+    assert {need.stand_in for need in table.NEEDS} <= {None, *vars(releases)}
+    assert {need.setting for need in table.NEEDS} <= {None, *vars(settings)}
+    assert {policy for need in table.NEEDS for policy in need.also_under} == {"observe", "off"}
+
+
+def test_each_of_the_guards_options_says_when_it_is_on_and_none_is_half_needed():
+    for need in table.GUARDS_NEEDS:
+        is_optional = need.option != table.GUARD
+        assert bool(need.setting or need.config) == is_optional, need
+        assert not (is_optional and need.only_for), need  # Start-up would not log its loss.
 
 
 def test_installing_accepts_every_tested_release_and_pins_nothing_of_vllms():

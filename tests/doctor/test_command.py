@@ -12,6 +12,7 @@ import pytest
 
 from tests.models import checkpoints
 from tests.support.releases import is_since
+from vllm_safe_sampler.attach import inspection
 from vllm_safe_sampler.attach.table import TESTED_RELEASES
 from vllm_safe_sampler.doctor.__main__ import _read_body
 
@@ -72,6 +73,7 @@ def test_a_vllm_that_has_lost_a_name(refusal, tmp_path, monkeypatch):
     source.write_text(source.read_text().replace("def render_chat(", "def render_messages("))
     spec = importlib.util.spec_from_file_location("vllm", copy / "__init__.py")
     monkeypatch.setattr(importlib.util, "find_spec", lambda name: spec)
+    monkeypatch.setattr(inspection, "inspect_vllm", inspection.inspect_vllm.__wrapped__)
     assert refusal("model") == (
         f"vLLM {importlib.metadata.version('vllm')} has no "
         "vllm.renderers.online_renderer.OnlineRenderer.render_chat(request). "

@@ -3,15 +3,18 @@
 import argparse
 import json
 import os
+from types import SimpleNamespace
 from unittest import mock
 
 import pytest
+import torch
 
 from scripts.harness.offline import generate
 from tests.float16 import checkpoints
 from tests.float16.checkpoints import FAMILIES, TEXT
 from vllm_safe_sampler import flags, settings
-from vllm_safe_sampler.attach import float16_table
+from vllm_safe_sampler.attach import inspection, table
+from vllm_safe_sampler.float16 import FLAG, CannotScaleError, startup
 
 
 def test_the_flag_reaches_the_settings_that_go_to_other_nodes():
@@ -27,11 +30,31 @@ def test_the_flag_reaches_the_settings_that_go_to_other_nodes():
             settings.current()
 
 
-def test_a_name_that_vllm_lacks_is_told(monkeypatch):
-    why_unfit = float16_table.why_unfit.__wrapped__
-    assert why_unfit() is None
-    monkeypatch.setattr(float16_table, "_NEEDS", {"vllm.envs": ["VLLM_RENAMED"]})
-    assert "has no vllm.envs.VLLM_RENAMED. The tested releases are" in why_unfit()
+@pytest.fixture
+def llama_on_an_unfit_vllm(monkeypatch):
+    monkeypatch.setattr(table, "NEEDS", [table.Need(["vllm.envs"], "", "RENAMED", option=FLAG)])
+    monkeypatch.setattr(inspection, "inspect_vllm", inspection.inspect_vllm.__wrapped__)
+    model = SimpleNamespace(dtype=torch.float16, architectures=["LlamaForCausalLM"])
+    return SimpleNamespace(model_config=model, speculative_config=None, additional_config={})
+
+
+def test_the_table_has_the_flags_names():
+    assert inspection.inspect_vllm(FLAG).num_names > 20
+
+
+def test_a_name_that_vllm_lacks_is_told(llama_on_an_unfit_vllm, monkeypatch):
+    monkeypatch.setenv(settings.FLOAT16, "1")
+    with pytest.raises(CannotScaleError, match=r"has no vllm\.envs\.RENAMED\. The tested releases"):
+        startup.check_config(lambda: llama_on_an_unfit_vllm)
+
+
+@pytest.mark.parametrize(("version", "is_offered"), [(table.NEWEST, True), ("9.0", False)])
+def test_only_an_untested_release_is_read_for_a_hint(
+    llama_on_an_unfit_vllm, monkeypatch, version, is_offered
+):
+    monkeypatch.setenv(settings.FLOAT16, "0")
+    monkeypatch.setattr("importlib.metadata.version", lambda name: version)
+    assert startup.can_offer(llama_on_an_unfit_vllm) == is_offered
 
 
 @pytest.mark.engine

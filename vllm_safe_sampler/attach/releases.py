@@ -23,6 +23,9 @@ if TYPE_CHECKING:
     from vllm.v1.request import Request
     from vllm.v1.worker.gpu.spec_decode.draft_logits import DraftLogitsCache
 
+NONE = None
+EMPTY: dict[Any, Any] = {}
+PlainObject = object
 # Up to 0.33, every request's prompt logprobs start at its first token.
 ZERO_FOR_EVERY_SLOT: dict[int, int] = defaultdict(int)
 
@@ -35,6 +38,9 @@ class Alias:
 
     def __get__(self, instance: object, owner: type) -> Any:
         return self if instance is None else getattr(instance, self._older_name)
+
+
+SLOTS_FROM_LRU = Alias("_lru")  # Up to 0.32.
 
 
 def kernel_parameters(layer: torch.nn.Module) -> dict[str, torch.nn.Parameter]:
@@ -140,3 +146,17 @@ def verified_drafts_parameter(verify: inspect.Signature) -> str:
     """0.32 and 0.33 pass `_verify` the draft tokens twice, and accept or reject the second."""
     second = "verify_draft_sampled"
     return second if second in verify.parameters else "draft_sampled"
+
+
+def without_quantisation(activation: torch.nn.Module) -> torch.nn.Module:
+    """From 0.35, the transformers backend wraps it, to quantise for the next layer in one go."""
+    is_wrapped = type(activation).__name__ == "ActAndMulQuant"
+    return activation.get_submodule("act") if is_wrapped else activation
+
+
+def lora_defers_bias() -> bool:
+    """From 0.36, a platform may have LoRA layers add their bias outside the kernel."""
+    from vllm.platforms import current_platform
+
+    can_defer = hasattr(type(current_platform), "defer_lora_linear_bias")
+    return can_defer and current_platform.defer_lora_linear_bias()

@@ -1,11 +1,10 @@
 """Attaching to vLLM's objects, and refusing to start where that is not possible."""
 
 import functools
-import importlib.metadata
 import logging
 from typing import TypeVar
 
-from vllm_safe_sampler.attach.table import TESTED_RELEASES
+from vllm_safe_sampler.attach.inspection import describe_missing
 
 # Under vLLM's logger, so that its handlers and its level apply.
 logger = logging.getLogger("vllm.safe_sampler")
@@ -25,10 +24,7 @@ class UnprotectedError(RuntimeError):
 
 def require_names(missing: list[str]) -> None:
     if missing:
-        version, names = importlib.metadata.version("vllm"), ", ".join(dict.fromkeys(missing))
-        raise UnprotectedError(
-            f"vLLM {version} has no {names}. The tested releases are {TESTED_RELEASES}"
-        )
+        raise UnprotectedError(describe_missing(missing))
 
 
 def adopt(instance: object, subclass: type[T]) -> T:

@@ -15,7 +15,7 @@ def describe_inspection(inspection: Inspection) -> str:
     if inspection.missing:
         verdict = "cannot be protected"
     elif options := inspection.missing_for_options:
-        verdict = f"cannot be protected with {' or '.join(options)}"
+        verdict = f"cannot be used with {' or '.join(options)}"
     else:
         verdict = "has all that protection needs"
     lines = [f"vLLM {inspection.version} {verdict} ({inspection.num_names} names checked)."]

@@ -2,7 +2,6 @@
 
 import argparse
 import contextlib
-import importlib.metadata
 import json
 import sys
 from collections.abc import Iterator
@@ -14,8 +13,8 @@ from rich.console import Console
 from rich.markup import escape
 
 from vllm_safe_sampler import flags
-from vllm_safe_sampler.attach import doctor_releases
-from vllm_safe_sampler.attach.table import TESTED_RELEASES
+from vllm_safe_sampler.attach.inspection import describe_missing, missing_for
+from vllm_safe_sampler.attach.table import DOCTOR, TESTED_RELEASES
 from vllm_safe_sampler.doctor import display, isolation, probes
 from vllm_safe_sampler.doctor.diagnosis import Diagnosis, diagnose
 from vllm_safe_sampler.doctor.results import CannotRunError, Job, Probe, Progress
@@ -49,13 +48,13 @@ def main(argv: list[str] | None = None) -> int:
 
 
 def _check_vllm() -> None:
-    tested = f"The tested releases are {TESTED_RELEASES}."
     try:
-        missing, version = doctor_releases.missing_names(), importlib.metadata.version("vllm")
+        missing = missing_for(DOCTOR)
     except ModuleNotFoundError as error:
+        tested = f"The tested releases are {TESTED_RELEASES}."
         raise CannotRunError(f"vLLM is not installed. {tested}") from error
     if missing:
-        raise CannotRunError(f"vLLM {version} has no {', '.join(missing)}. {tested}")
+        raise CannotRunError(f"{describe_missing(missing)}.")
 
 
 def _diagnose(job: Job, progress: Progress) -> Diagnosis:

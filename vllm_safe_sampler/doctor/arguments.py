@@ -48,7 +48,7 @@ def parse(vllm_args: list[str]) -> argparse.Namespace:
 def _parser() -> argparse.ArgumentParser:
     parser = _Parser()
     parser.add_argument("command")  # `--config` works only after a subcommand.
-    parser = doctor_releases.moved(doctor_releases.CLI_ARGS, "make_arg_parser")(parser)
+    parser = doctor_releases.moved("make_arg_parser")(parser)
     parser.set_defaults(model=None)
     return parser
 

@@ -11,9 +11,9 @@ from vllm import envs
 
 from vllm_safe_sampler import settings
 from vllm_safe_sampler.attach import hooks, releases
-from vllm_safe_sampler.attach.inspection import inspect_vllm
-from vllm_safe_sampler.attach.needs import FUSED_SAMPLING
+from vllm_safe_sampler.attach.inspection import inspect_vllm, missing_for_options
 from vllm_safe_sampler.attach.seams import UnprotectedError, adopt, logger, require_names
+from vllm_safe_sampler.attach.table import FUSED_SAMPLING, GUARD
 from vllm_safe_sampler.contract.messages import overflow_advice, wider_dtype
 from vllm_safe_sampler.float16.startup import can_offer
 from vllm_safe_sampler.worker import setup
@@ -28,7 +28,7 @@ def create_engine_config(stock: Callable[..., VllmConfig], *args: Any, **kwargs:
     """Fails in the caller's own process, and before the model is loaded."""
     _check_vllm()
     config = stock(*args, **kwargs)
-    require_names(inspect_vllm().missing_for(config))
+    require_names(missing_for_options(config))
     if envs.VLLM_RAISE_ON_LOGIT_NANS and config.model_config.runner_type != "pooling":
         raise UnprotectedError("VLLM_RAISE_ON_LOGIT_NANS asks for one NaN to kill the engine")
     if cause := releases.why_v1_runner(config):
@@ -41,12 +41,12 @@ def protect_workers(
 ) -> KVCacheConfig:
     """Runs once the model is loaded, and before vLLM profiles and warms up the sampler."""
     _check_vllm()
-    require_names(inspect_vllm().missing_for(vllm_config))
+    require_names(missing_for_options(vllm_config))
     # Only now: importing them needs the names that have just been checked.
     from vllm_safe_sampler.engine.core import SafeEngineCore
     from vllm_safe_sampler.engine.kv_cache import zero_new_blocks
 
-    for feature, names in inspect_vllm().lost.items():
+    for feature, names in inspect_vllm(GUARD).lost.items():
         logger.warning(
             "safe sampler: without %s, as this vLLM has no %s", feature, ", ".join(names)
         )
@@ -75,7 +75,7 @@ def protect_workers(
 
 def _check_vllm() -> None:
     hooks.install()
-    require_names(inspect_vllm().missing)
+    require_names(inspect_vllm(GUARD).missing)
 
 
 def _ask_ranks(core: EngineCore, try_fusion: bool) -> list[setup.RankStatus]:
@@ -95,7 +95,7 @@ def _ask_ranks(core: EngineCore, try_fusion: bool) -> list[setup.RankStatus]:
 
 
 def _may_fuse(config: VllmConfig) -> bool:
-    if FUSED_SAMPLING in inspect_vllm().lost:
+    if FUSED_SAMPLING in inspect_vllm(GUARD).lost:
         return False
     # These modes need vLLM's own noise, arithmetic or processed logits.
     return not (

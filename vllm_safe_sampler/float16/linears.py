@@ -9,7 +9,7 @@ from torch import nn
 from vllm.model_executor import utils
 from vllm.model_executor.layers.linear import LinearBase, UnquantizedLinearMethod
 
-from vllm_safe_sampler.attach.float16_table import lora_defers_bias
+from vllm_safe_sampler.attach.releases import lora_defers_bias
 from vllm_safe_sampler.float16 import HEADROOM, CannotScaleError
 
 SCALE = 1 / HEADROOM

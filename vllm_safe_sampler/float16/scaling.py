@@ -14,7 +14,7 @@ from torch import nn
 from vllm import ir
 from vllm.model_executor.models.utils import PPMissingLayer
 
-from vllm_safe_sampler.attach.float16_table import without_quantisation
+from vllm_safe_sampler.attach.releases import without_quantisation
 from vllm_safe_sampler.attach.seams import adopt
 from vllm_safe_sampler.float16 import HEADROOM, CannotScaleError
 from vllm_safe_sampler.float16.families import Family

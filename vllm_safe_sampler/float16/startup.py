@@ -11,7 +11,8 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from vllm_safe_sampler import settings
-from vllm_safe_sampler.attach import float16_table, hooks
+from vllm_safe_sampler.attach import hooks
+from vllm_safe_sampler.attach.inspection import describe_missing, is_tested, missing_for
 from vllm_safe_sampler.attach.seams import logger
 from vllm_safe_sampler.float16 import FLAG, HEADROOM, CannotScaleError
 from vllm_safe_sampler.float16.families import FAMILIES, Family
@@ -61,16 +62,21 @@ def is_active(config: VllmConfig) -> bool:
 def can_offer(config: VllmConfig) -> bool:
     """Whether the flag is something to try when this engine overflows."""
     is_plain = config.model_config.dtype == torch.float16 and not settings.safe_float16()
-    return is_plain and _why_not(config) is None
+    # A tested release has the flag's names, so a hint need not cost the time to read them.
+    return is_plain and (is_tested() or not missing_for(FLAG)) and _why_not(config) is None
 
 
 def _check(config: VllmConfig) -> None:
-    if is_active(config) and (reason := _why_not(config)):
+    if not is_active(config):
+        return
+    if missing := missing_for(FLAG):
+        raise CannotScaleError(describe_missing(missing))
+    if reason := _why_not(config):
         raise CannotScaleError(reason)
 
 
 def _why_not(config: VllmConfig) -> str | None:
-    if reason := float16_table.why_unfit() or _why_not_model(config.model_config):
+    if reason := _why_not_model(config.model_config):
         return reason
     if (drafts := config.speculative_config) and drafts.method not in _DRAFT_METHODS:
         return (
