@@ -45,6 +45,7 @@ class ScriptedEngine:
         )
         self.scheduler = adopt(stock, SafeScheduler)
         answers = {
+            "safe_sampler_wait": None,
             "safe_sampler_status": WeightsStatus(0, True, len(findings)),
             "safe_sampler_findings": list(findings),
             "safe_sampler_origin": KVCacheOrigin("rank 0", num_read=1, num_unread=0),

@@ -35,7 +35,7 @@ def test_endless_faults_get_one_percent_of_the_time(monkeypatch):
 
     def slow_ranks(method, *args):
         clock.now += 0.3
-        clock.spent += 0.3 * (method != "safe_sampler_status")  # Which waits for a step.
+        clock.spent += 0.3 * (method != "safe_sampler_wait")
         return [["a finding"]]
 
     examiner, notes = diagnosis.Diagnosis(slow_ranks), set()

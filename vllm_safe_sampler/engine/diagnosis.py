@@ -38,7 +38,7 @@ class Diagnosis:
         if self._seconds_left <= 0:
             return ["not examined, to save time"]
         # The first answer waits for the steps in flight, whose time is not ours.
-        self._ask_ranks("safe_sampler_status")
+        self._ask_ranks("safe_sampler_wait")
         start, notes = time.monotonic(), []
         if any(kv.block_ids):  # An encoder has no KV cache.
             origins = self._ask_ranks("safe_sampler_origin", kv.block_ids, kv.num_tokens)

@@ -31,6 +31,9 @@ class SafeWorker(Worker):
         # their engine, so only they know.
         self._asleep: set[str] = set()
 
+    def safe_sampler_wait(self) -> None:
+        """Does nothing. A rank answers calls in order, so its earlier steps have then run."""
+
     def safe_sampler_status(self) -> WeightsStatus:
         findings = self.model_runner.findings
         if can_run := not (self._asleep or self._weight_update_active):
