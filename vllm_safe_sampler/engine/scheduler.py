@@ -39,8 +39,8 @@ class _FaultyStep:
     history: History
     had_drafts: bool
     had_cached_kv: bool
-    kv: RequestKV
     fault: Fault | None = None  # None where every row is repaired, or the request is refused.
+    kv: RequestKV | None = None  # Only with a fault, for its log line.
     suspect_blocks: list[set[int]] = field(default_factory=list)
     outputs: list[EngineCoreOutput] = field(default_factory=list)
     pooled: torch.Tensor | None = None  # A pooling model's output, once it is withheld.
@@ -90,7 +90,6 @@ class SafeScheduler(RetryingScheduler):
                     self._history(request),
                     had_drafts=req_id in scheduler_output.scheduled_spec_decode_tokens,
                     had_cached_kv=self.began_with_cached_kv(request),
-                    kv=kv_cache.held_by(self.kv_cache_manager, request),
                 )
                 self._withhold(step, model_runner_output, index)
         results = super().update_from_output(scheduler_output, model_runner_output)
@@ -123,9 +122,11 @@ class SafeScheduler(RetryingScheduler):
             step.fault = history.find_fault(step.report, request.num_tokens)
             if history.repairs and not was_repairing:
                 row = Verdict.DAMAGED, request.num_tokens
-                self._fault_log.fault(request, *row, "repaired from here on", step.kv, lasts=True)
+                kv = kv_cache.held_by(self.kv_cache_manager, request)
+                self._fault_log.fault(request, *row, "repaired from here on", kv, lasts=True)
             if step.fault is None:
                 return
+            step.kv = kv_cache.held_by(self.kv_cache_manager, request)
 
         good_tokens = step.fault.good_tokens if step.fault else 0
         if request.sampling_params is None:
@@ -164,6 +165,7 @@ class SafeScheduler(RetryingScheduler):
         inherited = fault.retry and self._may_be_a_clients_doing(step)
         history.count_fault(fault, request.num_tokens, inherited)
         action = "ended" if failed else "retrying"
+        assert step.kv is not None
         self._fault_log.fault(request, fault.verdict, fault.position, action, step.kv, lasts=failed)
         if not failed:
             self.retry(request)

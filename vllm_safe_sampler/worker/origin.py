@@ -6,6 +6,7 @@ fault began in or just before the first layer that holds one, at that layer's fi
 
 from __future__ import annotations
 
+import functools
 import socket
 from typing import TYPE_CHECKING
 
@@ -40,19 +41,13 @@ def _search(
 
     groups = runner.kv_cache_config.kv_cache_groups
     group_of = {name: index for index, group in enumerate(groups) for name in group.layer_names}
+    pages_of = functools.cache(lambda group: _pages(runner, group, block_ids[group]))
+    is_whole = runner.parallel_config.decode_context_parallel_size == 1
     num_read = num_unread = 0
     for depth, (name, layer) in enumerate(runner.compilation_config.static_forward_context.items()):
         if (group := group_of.get(name)) is None:
             continue
-        page_size = runner.kernel_block_sizes[group]
-        pages_per_block = runner.block_tables.block_sizes[group] // page_size
-        pages = [
-            block * pages_per_block + page if block != _NULL_BLOCK else None
-            for block in block_ids[group]
-            for page in range(pages_per_block)
-        ]
-        cache = _as_floats(layer, page_size)
-        is_whole = runner.parallel_config.decode_context_parallel_size == 1
+        pages, cache = pages_of(group), _as_floats(layer, runner.kernel_block_sizes[group])
         if cache is None or not is_whole or not pages or max(p or 0 for p in pages) >= len(cache):
             num_unread += 1
             continue
@@ -62,6 +57,16 @@ def _search(
             stage = get_pp_group().rank_in_group
             return KVCacheOrigin(device, num_read, num_unread, (stage, depth), name, position)
     return KVCacheOrigin(device, num_read, num_unread)
+
+
+def _pages(runner: GPUModelRunner, group: int, block_ids: list[int]) -> list[int | None]:
+    """A kernel may split each of the scheduler's blocks into smaller pages."""
+    pages_per_block = runner.block_tables.block_sizes[group] // runner.kernel_block_sizes[group]
+    return [
+        block * pages_per_block + page if block != _NULL_BLOCK else None
+        for block in block_ids
+        for page in range(pages_per_block)
+    ]
 
 
 def _as_floats(layer: torch.nn.Module, page_size: int) -> torch.Tensor | None:
