@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from vllm.v1.request import Request
     from vllm.v1.worker.gpu.spec_decode.draft_logits import DraftLogitsCache
 
+# For an attribute, a mapping and a class of a feature that an older release does not have.
 NONE = None
 EMPTY: dict[Any, Any] = {}
 PlainObject = object

@@ -46,6 +46,11 @@ class Model:
     block_size: int
     pools: bool = False
 
+    @property
+    def is_exact(self) -> bool:
+        """Whether rounding hardly varies with the batch."""
+        return self.dtype == "float32" and not self.is_quantised
+
 
 class Engine:
     """Requests go to one data-parallel engine. vLLM sends orders to all, and the first answers."""

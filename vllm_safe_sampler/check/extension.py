@@ -88,23 +88,19 @@ class Saboteur:
         return spoiled
 
     def spoil_all_logits(self) -> bool:
-        if self._head is None:
-            return False
-        overwrite, worked = weights.spoil_all_logits(self._head, self._config.model_config.dtype)
-        self._cures.callback(overwrite.undo)
-        return worked
+        return self._head is not None and self._spoil_column(self._head)
 
     def spoil_all_prompts(self) -> bool:
         """For a pooling model, which may have no head."""
-        if not self._embeddings:
-            return False
-        dtype = self._config.model_config.dtype
-        overwrite, worked = weights.spoil_all_logits(self._embeddings[0], dtype)
-        self._cures.callback(overwrite.undo)
-        return worked
+        return bool(self._embeddings) and self._spoil_column(self._embeddings[0])
 
     def cure(self) -> None:
         self._cures.close()
+
+    def _spoil_column(self, table: "VocabParallelEmbedding") -> bool:
+        overwrite, worked = weights.spoil_all_logits(table, self._config.model_config.dtype)
+        self._cures.callback(overwrite.undo)
+        return worked
 
     @functools.cached_property
     def _embeddings(self) -> list["VocabParallelEmbedding"]:

@@ -32,8 +32,8 @@ class PoolingScene:
 
     def is_right(self, reply: Reply) -> bool:
         model, expected = self.engine.model, self.healthy.values
-        is_exact = model.dtype == "float32" and not model.is_quantised
-        tolerance = (FLOAT32_TOLERANCE if is_exact else TOLERANCE) * max([1, *map(abs, expected)])
+        share = FLOAT32_TOLERANCE if model.is_exact else TOLERANCE
+        tolerance = share * max([1, *map(abs, expected)])
         return (reply.status, len(reply.values)) == (200, len(expected)) and all(
             abs(value - right) <= tolerance
             for value, right in zip(reply.values, expected, strict=True)

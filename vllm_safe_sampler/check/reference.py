@@ -27,8 +27,7 @@ def has_right_tokens(
     """Whether each token is the model's best but for `banned`. No fault may be planted now."""
     if reply.status != 200 or len(reply.token_ids) != len(healthy.token_ids):
         return False
-    is_exact = engine.model.dtype == "float32" and not engine.model.is_quantised
-    tolerance = FLOAT32_TOLERANCE if is_exact else TOLERANCE
+    tolerance = FLOAT32_TOLERANCE if engine.model.is_exact else TOLERANCE
     expected = list(zip(healthy.token_ids, healthy.top_logprobs, strict=True))
     for position, token in enumerate(reply.token_ids):
         if not expected:  # The reply has taken another path, so ask what follows on that one.

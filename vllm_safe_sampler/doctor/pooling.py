@@ -8,6 +8,7 @@ from vllm.pooling_params import PoolingParams
 from vllm.v1.engine.llm_engine import LLMEngine
 
 from vllm_safe_sampler.doctor.results import Answer, BadOutput, CannotRunError, Probe, Progress
+from vllm_safe_sampler.frontend.outputs import error_of
 
 
 def texts_of(probe: Probe) -> list[str | list[int]]:
@@ -47,7 +48,7 @@ def run(
 
 
 def answer(output: PoolingRequestOutput, first_bad: BadOutput | None) -> Answer:
-    error = getattr(output.outputs, "safe_sampler_error", None)
+    error = error_of(output.outputs)
     return Answer(
         probe=output.request_id,
         prompt_length=len(output.prompt_token_ids),

@@ -17,6 +17,7 @@ from vllm_safe_sampler.attach import hooks
 from vllm_safe_sampler.attach.seams import adopt
 from vllm_safe_sampler.doctor.results import BadWeight, Layer
 from vllm_safe_sampler.doctor.tracer import Sighting, Tracer
+from vllm_safe_sampler.worker.findings import watch_adapters
 from vllm_safe_sampler.worker.weights import Finding, scan_model
 
 _STOCK_WORKER = "safe_sampler_doctor_worker_cls"
@@ -66,8 +67,6 @@ class DoctorWorker(WorkerBase):
 
     def doctor_start(self) -> None:
         """Called once the engine is up, so that its warm-up on dummy data is not traced."""
-        from vllm_safe_sampler.worker.adapters import watch_adapters
-
         runner = self.model_runner
         model, stage = runner.get_model(), get_pp_group().rank_in_group
         self._note_bad_weights(scan_model(model), None)

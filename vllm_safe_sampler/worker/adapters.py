@@ -8,24 +8,16 @@ from typing import TYPE_CHECKING
 from typing_extensions import override
 from vllm.lora.worker_manager import WorkerLoRAManager
 
-from vllm_safe_sampler.attach.seams import adopt
 from vllm_safe_sampler.worker.weights import Finding, scan_lora
 
 if TYPE_CHECKING:
     from vllm.lora.lora_model import LoRAModel
     from vllm.lora.request import LoRARequest
-    from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 
 AdapterListener = Callable[["LoRARequest", list[Finding]], None]
 
 
-def watch_adapters(runner: GPUModelRunner, listener: AdapterListener) -> None:
-    """Scan each adapter that the runner loads from now on, and tell `listener` what is in it."""
-    if runner.lora_config:
-        adopt(runner.lora_manager, _ScanningLoraManager).set_up(listener)
-
-
-class _ScanningLoraManager(WorkerLoRAManager):
+class ScanningLoraManager(WorkerLoRAManager):
     _listeners: tuple[AdapterListener, ...] = ()
 
     def set_up(self, listener: AdapterListener) -> None:

@@ -5,17 +5,28 @@ from __future__ import annotations
 import time
 from typing import TYPE_CHECKING
 
-from vllm_safe_sampler.attach.seams import logger
+from vllm_safe_sampler.attach.seams import adopt, logger
 from vllm_safe_sampler.worker.weights import Finding, scan_model
 
 if TYPE_CHECKING:
     from vllm.lora.request import LoRARequest
     from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 
+    from vllm_safe_sampler.worker.adapters import AdapterListener
+
 # A trainer sends an update in many calls, and nothing marks the last.
 QUIET_SECONDS = 1.0
 # Nothing tells of a cure that is written in place, so findings are checked again, 1% of the time.
 PAUSE_PER_SECOND_SCANNED = 100
+
+
+def watch_adapters(runner: GPUModelRunner, listener: AdapterListener) -> None:
+    """Scan each adapter that the runner loads from now on, and tell `listener` what is in it."""
+    if runner.lora_config:
+        # Not at the top: only a server with --enable-lora needs vLLM's names for it.
+        from vllm_safe_sampler.worker.adapters import ScanningLoraManager
+
+        adopt(runner.lora_manager, ScanningLoraManager).set_up(listener)
 
 
 class WeightFindings:
@@ -26,10 +37,7 @@ class WeightFindings:
         self._changed_at = self._trusted_until = 0.0
         self.has_changed = False  # Since the last scan.
         self.version = 0
-        if runner.lora_config:
-            from vllm_safe_sampler.worker.adapters import watch_adapters
-
-            watch_adapters(runner, self._note_adapter)
+        watch_adapters(runner, self._note_adapter)
 
     def current(self) -> list[str]:
         """What the last scan found, and the findings in the adapters that are loaded now."""

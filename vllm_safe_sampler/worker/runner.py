@@ -29,7 +29,6 @@ class SafeModelRunner(ScanningRunner, ContainingRunner):
 
     def set_up(self, rank: int, only_observes: bool) -> None:
         self.set_up_intake(only_observes)
-        self._only_observes = only_observes
         self._guard: ModuleType = kernels
         self._fuses = False
         self._protect_sampling()
