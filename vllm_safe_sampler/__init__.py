@@ -26,6 +26,8 @@ _PUBLIC_MODULES = {
     "FailedRequestsError": "frontend.offline",
     "stats": "frontend.queries",
     "check_weights": "frontend.queries",
+    "audit": "audits.offline",
+    "Audit": "contract.audits",
     "FaultError": "frontend.errors",
     "InvalidLogitsError": "frontend.errors",
     "InvalidOutputError": "frontend.errors",

@@ -12,6 +12,7 @@ from vllm_safe_sampler import settings
 
 _VARIABLES = {
     "safe_sampler_policy": settings.POLICY,
+    "safe_sampler_audit": settings.AUDIT,
     "no_gpu": settings.NO_GPU,
     "safe_float16": settings.FLOAT16,
 }
@@ -24,6 +25,12 @@ def add_to(parser: argparse.ArgumentParser) -> None:
         "--safe_sampler_policy",
         metavar="POLICY",
         help=f"repair (default), strict, observe or off; overrides {settings.POLICY}",
+    )
+    parser.add_argument(
+        "--safe-sampler-audit",
+        "--safe_sampler_audit",
+        metavar="FRACTION",
+        help=f"replay this share of requests, to catch wrong output; overrides {settings.AUDIT}",
     )
     parser.add_argument(
         "--no-gpu",

@@ -10,8 +10,8 @@ from vllm_safe_sampler import flags, settings
 def main() -> None:
     parser = argparse.ArgumentParser(
         prog="python -m vllm_safe_sampler.serve",
-        usage="%(prog)s MODEL [--safe-sampler-policy POLICY] [--safe-float16] [--no-gpu] "
-        "[vllm serve options]",
+        usage="%(prog)s MODEL [--safe-sampler-policy POLICY] [--safe-sampler-audit FRACTION] "
+        "[--safe-float16] [--no-gpu] [vllm serve options]",
         description=__doc__,
         add_help=False,
         allow_abbrev=False,

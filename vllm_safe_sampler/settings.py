@@ -1,5 +1,6 @@
 """The settings. They live in the environment, so that child processes inherit them."""
 
+import contextlib
 import os
 from enum import StrEnum
 
@@ -10,6 +11,7 @@ POLICY = f"{PREFIX}POLICY"
 NO_GPU = f"{PREFIX}NO_GPU"
 FUSED_GPU = f"{PREFIX}FUSED_GPU"
 FLOAT16 = f"{PREFIX}FLOAT16"
+AUDIT = f"{PREFIX}AUDIT"
 
 _YES, _NO = ("1", "true", "yes", "on"), ("0", "false", "no", "off", "")
 
@@ -60,10 +62,27 @@ def safe_float16() -> bool:
     return _read(FLOAT16) in _YES
 
 
+def audit_fraction() -> float:
+    text = _read(AUDIT)
+    with contextlib.suppress(ValueError):
+        fraction = float(text.removesuffix("%")) if audits() else 0.0
+        fraction /= 100 if text.endswith("%") else 1
+        if 0 <= fraction <= 1:
+            return fraction
+    raise ValueError(
+        f"{AUDIT} must be a fraction from 0 to 1, such as 0.01 or 1%; got {os.environ[AUDIT]!r}"
+    )
+
+
+def audits() -> bool:
+    """Never raises, as `wants_no_gpu`."""
+    return _read(AUDIT).strip("0.%") not in _NO
+
+
 def current() -> dict[str, str]:
     """Every setting as another node must have it, defaults spelled out to beat that node's own."""
     switches = {name: str(int(_switch(name))) for name in (NO_GPU, FUSED_GPU, FLOAT16)}
-    return {POLICY: policy().value, **switches}
+    return {POLICY: policy().value, AUDIT: str(audit_fraction()), **switches}
 
 
 def identity() -> str:

@@ -70,6 +70,7 @@ _TABLE = tomllib.loads(Path(__file__).with_suffix(".toml").read_text("utf-8"))
 OLDEST, NEWEST = _TABLE.pop("oldest"), _TABLE.pop("newest")
 TESTED_RELEASES = f"{OLDEST} to {NEWEST}"
 FUSED_SAMPLING, DOCTOR = _TABLE["fused_sampling"]["only_for"], _TABLE["doctor"]["option"]
+AUDITS = _TABLE["audits"]["option"]
 NEEDS = [need for section in _TABLE.values() for need in _needs_in(section)]
 # The guard's own, with or without an option. The rest has refusals of its own.
 GUARDS_NEEDS = [need for need in NEEDS if "off" not in need.also_under]

@@ -2,6 +2,8 @@
 
 from typing import NamedTuple
 
+from vllm_safe_sampler.contract.audits import Audit
+
 
 class WeightsStatus(NamedTuple):
     version: int  # Grows whenever the weights may have changed.
@@ -28,3 +30,4 @@ class EngineStatus(NamedTuple):
     num_findings: int
     is_tried: bool  # A canary has had its chance on these weights.
     fails_canary: bool
+    audits: list[tuple[Audit, int]]  # Each result since the last status, and how often.

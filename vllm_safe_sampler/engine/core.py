@@ -1,17 +1,23 @@
 """vLLM's engine core, with a safe scheduler and a health status that its API servers share."""
 
 import weakref
-from typing import Any
+from concurrent.futures import Future
+from typing import TYPE_CHECKING, Any
 
 from typing_extensions import override
 from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.engine.core import EngineCore
 
 from vllm_safe_sampler import settings
-from vllm_safe_sampler.attach.seams import UnprotectedError, adopt
+from vllm_safe_sampler.attach import inspection, table
+from vllm_safe_sampler.attach.seams import UnprotectedError, adopt, require_names
+from vllm_safe_sampler.contract.audits import Audit
 from vllm_safe_sampler.contract.status import EngineStatus, WeightsStatus
 from vllm_safe_sampler.engine.observer import ObservingScheduler
 from vllm_safe_sampler.engine.scheduler import SafeScheduler
+
+if TYPE_CHECKING:
+    from vllm_safe_sampler.audits.core import AuditingEngineCore
 
 
 class SafeEngineCore(EngineCore):
@@ -40,6 +46,8 @@ class SafeEngineCore(EngineCore):
         else:
             adopt(scheduler, SafeScheduler).set_up(ask_ranks, self._overflow_advice)
         self._safe_scheduler = scheduler
+        if settings.audits():
+            self._with_audits()
 
     @override
     def reset_prefix_cache(self, *args: Any, **kwargs: Any) -> bool:
@@ -59,15 +67,34 @@ class SafeEngineCore(EngineCore):
             self._tried_version = tried_version
         if fails_canary is not None:
             self._fails_canary = fails_canary
+        return tuple(self._status()._replace(audits=self.take_audit_news()))
+
+    def safe_sampler_audit(self, rollouts: list[Any]) -> Future[list[tuple[Any, ...]]]:
+        """`audit` calls this by name."""
+        return self._with_audits().audit_now(rollouts)
+
+    def take_audit_news(self) -> list[tuple[Audit, int]]:
+        return []
+
+    def _with_audits(self) -> "AuditingEngineCore":
+        """Until then, a step runs no line of theirs."""
+        require_names(inspection.missing_for(table.AUDITS))
+        from vllm_safe_sampler.audits.core import AuditingEngineCore
+
+        if not isinstance(self, AuditingEngineCore):
+            adopt(self, AuditingEngineCore).set_up_audits(settings.audit_fraction())
+        return adopt(self, AuditingEngineCore)
+
+    def _status(self) -> EngineStatus:
         if not self.model_executor.is_sleeping:  # A checkpointed worker does not answer.
             self._ranks = self.collective_rpc("safe_sampler_status")
         version = sum(rank.version for rank in self._ranks)
-        status = EngineStatus(
+        return EngineStatus(
             settings.identity(),
             version,
             can_run=not self.is_sleeping() and all(rank.can_run for rank in self._ranks),
             num_findings=sum(rank.num_findings for rank in self._ranks),
             is_tried=version == self._tried_version,
             fails_canary=self._fails_canary,
+            audits=[],
         )
-        return tuple(status)

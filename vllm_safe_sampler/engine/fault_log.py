@@ -16,29 +16,11 @@ LINES_PER_WINDOW = 10
 WINDOW_SECONDS = 10
 
 
-class FaultLog:
-    def __init__(self, ask_ranks: AskRanks) -> None:
-        self._diagnosis = Diagnosis(ask_ranks)
+class RateLimitedLog:
+    def __init__(self) -> None:
         self._window_start = -float(WINDOW_SECONDS)
         self._lines = 0
         self._skipped = 0
-
-    def fault(
-        self,
-        request: "Request",
-        verdict: Verdict,
-        position: int,
-        action: str,
-        kv: RequestKV,
-        lasts: bool,
-    ) -> None:
-        where = position_name(position, request.num_prompt_tokens)
-        row = f"{verdict.name.lower()} row at {where}"
-        what = row if request.sampling_params else "output not finite"
-        if verdict == Verdict.EMPTY:
-            self.write(request, f"{what}, {action}")
-        else:
-            self.write(request, f"{what}, {action}", lambda: self._diagnosis.notes(kv, lasts))
 
     def write(
         self, request: "Request", event: str, examine: Callable[[], list[str]] = list
@@ -61,3 +43,26 @@ class FaultLog:
             request.lora_request and request.lora_request.lora_name,
             "".join(f"; {note}" for note in notes),
         )
+
+
+class FaultLog(RateLimitedLog):
+    def __init__(self, ask_ranks: AskRanks) -> None:
+        super().__init__()
+        self._diagnosis = Diagnosis(ask_ranks)
+
+    def fault(
+        self,
+        request: "Request",
+        verdict: Verdict,
+        position: int,
+        action: str,
+        kv: RequestKV,
+        lasts: bool,
+    ) -> None:
+        where = position_name(position, request.num_prompt_tokens)
+        row = f"{verdict.name.lower()} row at {where}"
+        what = row if request.sampling_params else "output not finite"
+        if verdict == Verdict.EMPTY:
+            self.write(request, f"{what}, {action}")
+        else:
+            self.write(request, f"{what}, {action}", lambda: self._diagnosis.notes(kv, lasts))

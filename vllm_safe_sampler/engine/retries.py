@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import time
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 from weakref import WeakKeyDictionary, WeakSet
 
@@ -53,13 +54,13 @@ def _fields_that_skip_caches() -> dict[str, int]:
     return fields
 
 
-def _hide_from_connector(connector: KVConnectorBase_V1, retried: WeakSet[Request]) -> None:
+def hide_from_connector(connector: KVConnectorBase_V1, skips: Callable[[Request], bool]) -> None:
     """A connector may hold a copy of the bad KV, and not every one obeys a request that skips."""
     lookup = connector.get_num_new_matched_tokens
 
     def matched_tokens(request: Request, num_computed_tokens: int) -> tuple[int | None, bool]:
         found = lookup(request, num_computed_tokens)  # Connectors also track requests here.
-        return (0, False) if request in retried else found
+        return (0, False) if skips(request) else found
 
     connector.get_num_new_matched_tokens = matched_tokens
 
@@ -69,7 +70,7 @@ class RetryingScheduler(Scheduler):
         self._skip_caches = _fields_that_skip_caches()
         self._retried: WeakSet[Request] = WeakSet()
         if self.connector is not None:
-            _hide_from_connector(self.connector, self._retried)
+            hide_from_connector(self.connector, self._retried.__contains__)
         # Each maps to a length of the request, in tokens.
         self._undrafted_until: WeakKeyDictionary[Request, float] = WeakKeyDictionary()
         self._cache_hit_at: WeakKeyDictionary[Request, int] = WeakKeyDictionary()

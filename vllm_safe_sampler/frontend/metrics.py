@@ -3,10 +3,11 @@
 import collections
 from collections.abc import Iterable
 
-from prometheus_client import Counter, Gauge
+from prometheus_client import Counter, Gauge, Histogram
 
 import vllm_safe_sampler
 from vllm_safe_sampler import settings
+from vllm_safe_sampler.contract.audits import Audit, Outcome, Skip
 from vllm_safe_sampler.contract.messages import ERROR_NAMES
 from vllm_safe_sampler.contract.reports import FAULTS, OUTCOMES, Tally
 
@@ -17,13 +18,23 @@ _retries = Counter(
 )
 _errors = Counter("safe_sampler_errors", "Requests ended, by error.", [*_ENGINE, "error"])
 _repairs = Counter("safe_sampler_repairs", "Rows used with their NaN tokens banned.", _ENGINE)
+_audits = Counter("safe_sampler_audits", "Requests audited, by outcome.", [*_ENGINE, "outcome"])
+_audit_skips = Counter("safe_sampler_audit_skips", "Audits skipped, by why.", [*_ENGINE, "reason"])
+_audit_gaps = Histogram(
+    "safe_sampler_audit_gap",
+    "How far an audited request's logprobs are from its replay's, in nats.",
+    _ENGINE,
+    buckets=(0.001, 0.01, 0.025, 0.05, 0.1, 0.2, 0.4, 0.8, 1.6, 3.2, 6.4, 12.8),
+)
 
-# By the name of the count, which is a field of `Tally` or an error: the metric and its last label.
+# By the name of the count, such as a field of `Tally` or an error: the metric and its last label.
 _COUNTERS: dict[str, tuple[Counter, tuple[str, ...]]] = {
     **{kind: (_faults, (kind,)) for kind in FAULTS},
     **{outcome: (_retries, (outcome,)) for outcome in OUTCOMES},
     **{error: (_errors, (error,)) for error in ERROR_NAMES},
     "repaired_steps": (_repairs, ()),
+    **{outcome: (_audits, (outcome,)) for outcome in Outcome},
+    **{reason: (_audit_skips, (reason,)) for reason in Skip},
 }
 
 
@@ -58,6 +69,8 @@ class Metrics:
             _info.labels(self.model_name, rank, *build).set(rank in self._ranks)
             for name in _COUNTERS:
                 self.count(name, rank, 0)
+            if settings.audits():
+                _audit_gaps.labels(self.model_name, rank)
 
     def set_status(self, rank: int, fails_canary: bool, num_findings: int) -> None:
         _canary_failing.labels(self.model_name, rank).set(fails_canary)
@@ -68,6 +81,14 @@ class Metrics:
         for name in *FAULTS, *OUTCOMES, "repaired_steps":
             if (amount := getattr(tally, name) - getattr(before, name)) > 0:
                 self.count(name, tally.engine_rank, amount)
+
+    def count_audits(self, audit: Audit, rank: int, amount: int) -> None:
+        for name in filter(None, (audit.outcome, audit.reason)):
+            self.count(name, rank, amount)
+        if audit.gap is not None:
+            gaps = _audit_gaps.labels(self.model_name, rank)
+            for _ in range(amount):
+                gaps.observe(audit.gap)
 
     def count(self, name: str, rank: int, amount: int = 1) -> None:
         self.totals[name] += amount

@@ -37,6 +37,8 @@ class WeightFindings:
         self._changed_at = self._trusted_until = 0.0
         self.has_changed = False  # Since the last scan.
         self.version = 0
+        self._wall_clock_at_change = 0.0
+        self._reloaded_at: dict[int, float] = {}  # For each adapter that has ever been loaded.
         watch_adapters(runner, self._note_adapter)
 
     def current(self) -> list[str]:
@@ -48,6 +50,11 @@ class WeightFindings:
     def note_change(self) -> None:
         self.has_changed, self._changed_at = True, time.monotonic()
         self.version += 1
+        self._wall_clock_at_change = time.time()
+
+    def changed_at(self, adapter_id: int) -> float:
+        """When the model or that adapter may last have changed, by the wall clock."""
+        return max(self._wall_clock_at_change, self._reloaded_at.get(adapter_id, 0))
 
     def forget(self) -> None:
         self._in_model = []
@@ -76,6 +83,8 @@ class WeightFindings:
         self._trusted_until = start + (time.monotonic() - start) * PAUSE_PER_SECOND_SCANNED
 
     def _note_adapter(self, request: LoRARequest, findings: list[Finding]) -> None:
+        was_loaded = request.lora_int_id in self._reloaded_at
+        self._reloaded_at[request.lora_int_id] = time.time() if was_loaded else 0
         self._in_adapters = self._loaded_adapters()
         self._in_adapters.pop(request.lora_int_id, None)
         if found := self._lines(findings, f"adapter {request.lora_name!r}"):

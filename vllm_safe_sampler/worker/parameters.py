@@ -1,20 +1,36 @@
-"""Raises as a request is taken on, for values that vLLM would only trip over later in the step.
-
-By then no one request could be blamed. Admission has ruled them all out, where it runs.
-"""
-
-from __future__ import annotations
+"""What a request's sampling parameters will do on a worker."""
 
 import math
 import operator
 from itertools import chain
-from typing import TYPE_CHECKING
 
-if TYPE_CHECKING:
-    from vllm.sampling_params import SamplingParams
+from vllm.sampling_params import SamplingParams
+
+# These start no logits processor. Any other field that is set is taken to, so a new one is safe.
+_PLAIN_FIELDS = """
+    n temperature top_p top_k min_p seed watermarking max_tokens stop stop_token_ids ignore_eos
+    logprobs prompt_logprobs prompt_logprob_token_ids prompt_logprob_start logprob_token_ids
+    flat_logprobs detokenize skip_special_tokens spaces_between_special_tokens output_kind
+    include_stop_str_in_output stream_interval skip_clone output_text_buffer_length extra_args
+    structured_outputs skip_reading_prefix_cache repetition_detection routed_experts_prompt_start
+    _eos_token_id _all_stop_token_ids _stop_token_ids_set _watermarking_skipped
+    _detokenize_logprobs
+"""
+_processor_fields = operator.attrgetter(
+    *set(SamplingParams.__struct_fields__).difference(_PLAIN_FIELDS.split())
+)
+_NO_PROCESSOR = _processor_fields(SamplingParams())
+
+
+def starts_processors(params: SamplingParams) -> bool:
+    return _processor_fields(params) != _NO_PROCESSOR
 
 
 def require_usable(params: SamplingParams, vocab_size: int) -> None:
+    """Raises as a request is taken on, for values that vLLM would trip over later in the step.
+
+    By then no one request could be blamed. Admission has ruled them all out, where it runs.
+    """
     for count in params.logprobs, params.prompt_logprobs:
         if count is not None and operator.index(count) > vocab_size:
             raise ValueError("more logprobs than tokens")

@@ -2,37 +2,22 @@
 
 from __future__ import annotations
 
-import operator
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 from typing_extensions import override
-from vllm.sampling_params import SamplingParams
 from vllm.v1.worker.gpu.buffer_utils import UvaBackedTensor
 from vllm.v1.worker.gpu.sample.sampler import Sampler
 
 from vllm_safe_sampler.sampling import kernels
+from vllm_safe_sampler.worker.parameters import starts_processors
 
 if TYPE_CHECKING:
+    from vllm.sampling_params import SamplingParams
     from vllm.v1.worker.gpu.input_batch import InputBatch
     from vllm.v1.worker.gpu.sample.output import SamplerOutput
-
-# These start no logits processor. Any other field that is set is taken to, so a new one is safe.
-_PLAIN_FIELDS = """
-    n temperature top_p top_k min_p seed watermarking max_tokens stop stop_token_ids ignore_eos
-    logprobs prompt_logprobs prompt_logprob_token_ids prompt_logprob_start logprob_token_ids
-    flat_logprobs detokenize skip_special_tokens spaces_between_special_tokens output_kind
-    include_stop_str_in_output stream_interval skip_clone output_text_buffer_length extra_args
-    structured_outputs skip_reading_prefix_cache repetition_detection routed_experts_prompt_start
-    _eos_token_id _all_stop_token_ids _stop_token_ids_set _watermarking_skipped
-    _detokenize_logprobs
-"""
-_processor_fields = operator.attrgetter(
-    *set(SamplingParams.__struct_fields__).difference(_PLAIN_FIELDS.split())
-)
-_NO_PROCESSOR = _processor_fields(SamplingParams())
 
 
 class SafeSampler(Sampler):
@@ -58,7 +43,7 @@ class SafeSampler(Sampler):
         for slot, params in by_slot.items():
             # Stock runs custom processors whenever it processes a row, asked for or not.
             self._uses_processors[slot] = self.needs_logits_processing[slot] and (
-                self._has_custom_processors or _processor_fields(params) != _NO_PROCESSOR
+                self._has_custom_processors or starts_processors(params)
             )
             self._masked.np[slot] = (
                 self._uses_processors[slot]
