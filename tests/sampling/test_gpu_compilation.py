@@ -7,6 +7,7 @@ import itertools
 import json
 import os
 import re
+import runpy
 import subprocess
 import sys
 import tempfile
@@ -16,6 +17,12 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+import triton
+
+from scripts.harness.absent_gpu import pretend
+from vllm_safe_sampler.sampling import gpu, reference
+from vllm_safe_sampler.sampling.gpu import constants
+from vllm_safe_sampler.sampling.rows import RowParams
 
 pytestmark = pytest.mark.slow
 
@@ -65,10 +72,20 @@ def test_programs_fit_the_smallest_gpus_and_keep_their_tiles_in_registers(binari
         assert binary.stack_bytes <= 128, binary
 
 
-def launch_as_a_server_would(dtype, vocab_size, row_stride):
-    from vllm_safe_sampler.sampling import gpu
-    from vllm_safe_sampler.sampling.rows import RowParams
+def test_a_launch_compares_no_constant(binaries):
+    for binary in binaries:
+        assert not binary.compared_constants, binary
 
+
+def test_a_changed_constant_does_not_get_the_old_binary(binaries, monkeypatch):
+    for binary in binaries:
+        assert constants.CHECKSUM in binary.constants_in_cache_key, binary
+    assert runpy.run_path(constants.__file__)["CHECKSUM"] == constants.CHECKSUM
+    monkeypatch.setattr(reference, "MAX_SCALED_LOGIT", 1.0)
+    assert runpy.run_path(constants.__file__)["CHECKSUM"] != constants.CHECKSUM
+
+
+def launch_as_a_server_would(dtype, vocab_size, row_stride):
     integers, floats = torch.zeros(40, dtype=torch.int64), torch.zeros(40, dtype=torch.float32)
     given, masked = integers.int(), integers.bool()
     for rows, start in [(16, 0), (1, 0), (7, 3)]:
@@ -87,8 +104,11 @@ def describe(binary, cuobjdump):
         cubin.write(binary.asm["cubin"])
         usage = subprocess.check_output([cuobjdump, "--dump-resource-usage", cubin.name], text=True)
     registers, stack_bytes = re.search(r"REG:(\d+) STACK:(\d+)", usage).groups()
+    compared = {name: value for (name, _), (value, _) in binary.src.fn.used_global_vals.items()}
     return {
         "kernel": binary.name,
+        "compared_constants": [name for name in compared if not isinstance(compared[name], type)],
+        "constants_in_cache_key": list(binary.src.constants.values()),
         "threads": 32 * binary.metadata.num_warps,
         "registers": int(registers),
         "stack_bytes": int(stack_bytes),
@@ -99,9 +119,6 @@ def describe(binary, cuobjdump):
 
 def compile_everything():
     """Print one line for each binary. A launch only compiles, for a GPU that is just a name."""
-    import triton
-    from triton.backends.compiler import GPUTarget
-
     launched = []
     triton.JITFunction.__getitem__ = lambda kernel, grid: (
         lambda *args, **options: launched.append(
@@ -109,13 +126,7 @@ def compile_everything():
         )
     )
     for architecture, model in itertools.product(ARCHITECTURES, MODELS):
-        triton.runtime.driver.set_active(
-            SimpleNamespace(
-                get_current_device=lambda number=architecture: number,
-                get_current_target=lambda number=architecture: GPUTarget("cuda", number, 32),
-                get_current_stream=lambda _: None,
-            )
-        )
+        pretend(architecture)
         launched.clear()
         launch_as_a_server_would(*MODELS[model])
         for binary in dict.fromkeys(launched):

@@ -19,9 +19,9 @@ from tests.sampling.test_guard import check_guard
 from vllm_safe_sampler.contract.verdict import Verdict
 from vllm_safe_sampler.sampling import fused_reference, gpu
 from vllm_safe_sampler.sampling.gpu import draw
+from vllm_safe_sampler.sampling.gpu.constants import GROUP, TILE
 from vllm_safe_sampler.sampling.gpu.fused import MAX_VOCAB_SIZE
 from vllm_safe_sampler.sampling.gpu.noise import gumbel, gumbel_bound
-from vllm_safe_sampler.sampling.gpu.summary import GROUP, TILE
 
 pytestmark = pytest.mark.slow
 

@@ -15,28 +15,10 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from vllm_safe_sampler.sampling.gpu.judge import INF, is_huge, load_logits
-from vllm_safe_sampler.sampling.gpu.noise import MAX_NOISE, gumbel, token_hash
-from vllm_safe_sampler.sampling.gpu.summary import (
-    BOUNDS,
-    GROUP,
-    LISTED,
-    LOWEST,
-    MASS,
-    MIN_P,
-    STREAM,
-    TOP_K,
-    TOP_P,
-    TOPS,
-    field,
-    group_ids,
-    load_field,
-    scale,
-    weight,
-)
-
-LANES = tl.constexpr(32)  # Groups scored at a time.
-BATCH = tl.constexpr(64)  # Groups tallied at a time.
+from vllm_safe_sampler.sampling.gpu import constants as const
+from vllm_safe_sampler.sampling.gpu.judge import is_huge, load_logits
+from vllm_safe_sampler.sampling.gpu.noise import gumbel, token_hash
+from vllm_safe_sampler.sampling.gpu.summary import field, group_ids, load_field, scale, weight
 
 
 class Row(NamedTuple):
@@ -51,18 +33,18 @@ class Row(NamedTuple):
 
 @triton.jit
 def draw(logits_ptr, id_stride, vocab_size, summary_ptr, temperature, top, GROUPS: tl.constexpr):
-    top_k = tl.load(summary_ptr + TOP_K).to(tl.int32)
-    top_p = tl.load(summary_ptr + TOP_P)
-    min_p = tl.load(summary_ptr + MIN_P)
-    stream = tl.load(summary_ptr + STREAM).to(tl.uint32, bitcast=True)
+    top_k = tl.load(summary_ptr + const.TOP_K).to(tl.int32)
+    top_p = tl.load(summary_ptr + const.TOP_P)
+    min_p = tl.load(summary_ptr + const.MIN_P)
+    stream = tl.load(summary_ptr + const.STREAM).to(tl.uint32, bitcast=True)
     scaled_top = scale(top, top, temperature)
     min_p_floor = tl.minimum(scaled_top + tl.log(min_p), scaled_top)
     row = Row(logits_ptr, id_stride, vocab_size, summary_ptr, temperature, top, min_p_floor)
 
-    edge, edge_id = tl.cast(LOWEST, tl.float32), tl.cast(vocab_size, tl.int32)
+    edge, edge_id = tl.cast(const.LOWEST, tl.float32), tl.cast(vocab_size, tl.int32)
     if top_k < vocab_size:
         edge = _kth_group_top(row, top_k, GROUPS)
-    mass_limit = tl.cast(INF, tl.float32)
+    mass_limit = tl.cast(const.INF, tl.float32)
     if top_p < 1:
         if (top_k < vocab_size) | (min_p > 0):
             edge, mass = _cut_top_k(row, top_k, edge, GROUPS)
@@ -85,28 +67,29 @@ def draw(logits_ptr, id_stride, vocab_size, summary_ptr, temperature, top, GROUP
 @triton.jit
 def _gumbel_winner(row, stream, edge, edge_id, GROUPS: tl.constexpr):
     """Branch and bound: each lane reads its most promising group, until none can win."""
-    depths = tl.arange(0, GROUPS // LANES)[:, None]
-    lanes = tl.arange(0, LANES)
-    groups = depths * LANES + lanes[None, :]  # Likely tokens are often neighbours: deal them out.
+    depths = tl.arange(0, GROUPS // const.LANES)[:, None]
+    lanes = tl.arange(0, const.LANES)
+    # Likely tokens are often neighbours: deal them out.
+    groups = depths * const.LANES + lanes[None, :]
     tops = _group_tops(row, groups, GROUPS)
-    contending = _is_ahead(tops, groups * GROUP, edge, edge_id)
-    bounds = load_field(row.summary_ptr, BOUNDS, groups, row.vocab_size, -INF, GROUPS)
+    contending = _is_ahead(tops, groups * const.GROUP, edge, edge_id)
+    bounds = load_field(row.summary_ptr, const.BOUNDS, groups, row.vocab_size, -const.INF, GROUPS)
     if is_huge(row.top, row.temperature):  # The first launch could not know to recentre.
-        bounds = scale(tops, row.top, row.temperature) + MAX_NOISE
+        bounds = scale(tops, row.top, row.temperature) + const.MAX_NOISE
     margin = 1e-4 + 1e-6 * tl.abs(bounds)  # Well over the rounding of a bound and of a score.
-    bounds = tl.where(contending & (bounds > -INF), bounds + margin, -INF)
+    bounds = tl.where(contending & (bounds > -const.INF), bounds + margin, -const.INF)
 
-    best, winner = tl.cast(-INF, tl.float32), tl.cast(0, tl.int32)
-    while tl.max(bounds) > -INF:
+    best, winner = tl.cast(-const.INF, tl.float32), tl.cast(0, tl.int32)
+    while tl.max(bounds) > -const.INF:
         lane_bounds, picks = tl.max(bounds, 0, return_indices=True)
-        ids, logits = _read_groups(row, picks * LANES + lanes, lane_bounds > -INF)
+        ids, logits = _read_groups(row, picks * const.LANES + lanes, lane_bounds > -const.INF)
         scores = scale(logits, row.top, row.temperature) + gumbel(token_hash(stream, ids))
-        scores = tl.where(_is_ahead(logits, ids, edge, edge_id), scores, -INF)
+        scores = tl.where(_is_ahead(logits, ids, edge, edge_id), scores, -const.INF)
         score = tl.max(scores)
         token = tl.min(tl.where(scores == score, ids, row.vocab_size))
         if _is_ahead(score, token, best, winner):
             best, winner = score, token
-        bounds = tl.where((depths == picks[None, :]) | (bounds < best), -INF, bounds)
+        bounds = tl.where((depths == picks[None, :]) | (bounds < best), -const.INF, bounds)
     return winner
 
 
@@ -114,13 +97,13 @@ def _gumbel_winner(row, stream, edge, edge_id, GROUPS: tl.constexpr):
 def _kth_group_top(row, top_k, GROUPS: tl.constexpr):
     """At most the k-th largest logit, since k groups reach it, and seldom far below."""
     tops = _group_tops(row, tl.arange(0, GROUPS), GROUPS)
-    low, high = tl.cast(LOWEST, tl.float32), row.top
+    low, high = tl.cast(const.LOWEST, tl.float32), row.top
     while low < high:
         middle = _middle(low, high)
         if tl.sum((tops >= middle).to(tl.int32)) >= top_k:
-            low = tl.min(tl.where(tops >= middle, tops, INF))
+            low = tl.min(tl.where(tops >= middle, tops, const.INF))
         else:
-            high = tl.max(tl.where(tops >= middle, -INF, tops))
+            high = tl.max(tl.where(tops >= middle, -const.INF, tops))
     return low
 
 
@@ -152,7 +135,7 @@ def _middle(low, high):
 def _whole_mass(row, GROUPS: tl.constexpr):
     groups = tl.arange(0, GROUPS)
     tops = _group_tops(row, groups, GROUPS)
-    masses = load_field(row.summary_ptr, MASS, groups, row.vocab_size, 0.0, GROUPS)
+    masses = load_field(row.summary_ptr, const.MASS, groups, row.vocab_size, 0.0, GROUPS)
     return tl.sum(masses * weight(tops, row.top, row.temperature))
 
 
@@ -160,10 +143,10 @@ def _whole_mass(row, GROUPS: tl.constexpr):
 def _list_groups(row, edge, edge_id, GROUPS: tl.constexpr):
     """List, for `_tally`, the groups that may hold a token ahead of the edge. Returns how many."""
     groups = tl.arange(0, GROUPS)
-    wanted = _is_ahead(_group_tops(row, groups, GROUPS), groups * GROUP, edge, edge_id)
+    wanted = _is_ahead(_group_tops(row, groups, GROUPS), groups * const.GROUP, edge, edge_id)
     places = tl.cumsum(wanted.to(tl.int32), 0) - 1
     tl.debug_barrier()  # Every warp is done with the previous list,
-    tl.store(field(row.summary_ptr, LISTED, GROUPS) + places, groups, wanted)
+    tl.store(field(row.summary_ptr, const.LISTED, GROUPS) + places, groups, wanted)
     tl.debug_barrier()  # and sees all of this one.
     return tl.sum(wanted.to(tl.int32))
 
@@ -171,26 +154,26 @@ def _list_groups(row, edge, edge_id, GROUPS: tl.constexpr):
 @triton.jit
 def _tally(row, num_listed, edge, edge_id, GROUPS: tl.constexpr):
     """The number and mass of listed tokens ahead of the edge, and the logit on each side of it."""
-    counts = tl.zeros([BATCH, GROUP], tl.int32)
-    masses = tl.zeros([BATCH, GROUP], tl.float32)
-    last_in = tl.full([BATCH, GROUP], INF, tl.float32)
-    first_out = tl.full([BATCH, GROUP], -INF, tl.float32)
-    for start in range(0, num_listed, BATCH):
-        places = start + tl.arange(0, BATCH)
+    counts = tl.zeros([const.BATCH, const.GROUP], tl.int32)
+    masses = tl.zeros([const.BATCH, const.GROUP], tl.float32)
+    last_in = tl.full([const.BATCH, const.GROUP], const.INF, tl.float32)
+    first_out = tl.full([const.BATCH, const.GROUP], -const.INF, tl.float32)
+    for start in range(0, num_listed, const.BATCH):
+        places = start + tl.arange(0, const.BATCH)
         listed = places < num_listed
-        groups = tl.load(field(row.summary_ptr, LISTED, GROUPS) + places, listed, other=0.0)
+        groups = tl.load(field(row.summary_ptr, const.LISTED, GROUPS) + places, listed, other=0.0)
         ids, logits = _read_groups(row, groups.to(tl.int32), listed)
         ahead = _is_ahead(logits, ids, edge, edge_id)
         counts += ahead.to(tl.int32)
         masses += tl.where(ahead, weight(logits, row.top, row.temperature), 0.0)
-        last_in = tl.minimum(last_in, tl.where(ahead, logits, INF))
-        first_out = tl.maximum(first_out, tl.where(ahead, -INF, logits))
+        last_in = tl.minimum(last_in, tl.where(ahead, logits, const.INF))
+        first_out = tl.maximum(first_out, tl.where(ahead, -const.INF, logits))
     return tl.sum(counts), tl.sum(masses), tl.min(last_in), tl.max(first_out)
 
 
 @triton.jit
 def _group_tops(row, groups, GROUPS: tl.constexpr):
-    tops = load_field(row.summary_ptr, TOPS, groups, row.vocab_size, -INF, GROUPS)
+    tops = load_field(row.summary_ptr, const.TOPS, groups, row.vocab_size, -const.INF, GROUPS)
     return _after_min_p(row, tops)
 
 
@@ -203,7 +186,7 @@ def _read_groups(row, groups, wanted):
 
 @triton.jit
 def _after_min_p(row, logits):
-    return tl.where(scale(logits, row.top, row.temperature) >= row.min_p_floor, logits, -INF)
+    return tl.where(scale(logits, row.top, row.temperature) >= row.min_p_floor, logits, -const.INF)
 
 
 @triton.jit

@@ -7,29 +7,16 @@ import triton
 import triton.language as tl
 
 from vllm_safe_sampler.contract.verdict import max_repairable_nans
+from vllm_safe_sampler.sampling.gpu import constants as const
 from vllm_safe_sampler.sampling.gpu.draw import draw
 from vllm_safe_sampler.sampling.gpu.judge import (
-    DEAD,
-    INF,
     WARPS,
     all_tie,
     load_logits,
     model_verdict,
     zero_row,
 )
-from vllm_safe_sampler.sampling.gpu.summary import (
-    GROUP,
-    HEADER_SIZE,
-    NANS,
-    NUM_FIELDS,
-    TEMPERATURE,
-    TILE,
-    TOPS,
-    field,
-    load_field,
-    row_summary,
-    summarize_kernel,
-)
+from vllm_safe_sampler.sampling.gpu.summary import field, load_field, row_summary, summarize_kernel
 from vllm_safe_sampler.sampling.rows import RowParams
 
 MAX_VOCAB_SIZE = 2**20  # One program holds a row's summary in its registers.
@@ -48,11 +35,10 @@ def fused_sample(
     num_rows, vocab_size = logits.shape
     if not 0 < vocab_size <= MAX_VOCAB_SIZE:
         raise ValueError(f"Rows must have 1 to {MAX_VOCAB_SIZE:,} logits, not {vocab_size:,}.")
-    num_tiles = -(-vocab_size // (TILE.value * GROUP.value))
-    padded_groups = TILE.value << (num_tiles - 1).bit_length()
-    summaries = logits.new_empty(
-        (num_rows, HEADER_SIZE.value + NUM_FIELDS.value * padded_groups), dtype=torch.float32
-    )
+    num_tiles = -(-vocab_size // (const.TILE.value * const.GROUP.value))
+    padded_groups = const.TILE.value << (num_tiles - 1).bit_length()
+    summary_size = const.HEADER_SIZE.value + const.NUM_FIELDS.value * padded_groups
+    summaries = logits.new_empty(num_rows, summary_size, dtype=torch.float32)
     tokens = logits.new_empty(num_rows, dtype=torch.int64)
     judging = verdicts is None
     if verdicts is None:
@@ -105,14 +91,16 @@ def _choose_kernel(
     flat_is_dead,
     max_nans,
     GROUPS: tl.constexpr,
+    CHECKSUM: tl.constexpr = const.CHECKSUM,
 ):
     row = tl.program_id(0).to(tl.int64)
     row_ptr = logits_ptr + row * row_stride
     summary_ptr = row_summary(summaries_ptr, row, GROUPS)
-    temperature = tl.load(summary_ptr + TEMPERATURE)
-    groups, tiles = tl.arange(0, GROUPS), tl.arange(0, GROUPS // TILE)
-    tops = load_field(summary_ptr, TOPS, groups, vocab_size, -INF, GROUPS)
-    nans = tl.load(field(summary_ptr, NANS, GROUPS) + tiles, tiles * TILE * GROUP < vocab_size, 0)
+    temperature = tl.load(summary_ptr + const.TEMPERATURE)
+    groups, tiles = tl.arange(0, GROUPS), tl.arange(0, GROUPS // const.TILE)
+    tops = load_field(summary_ptr, const.TOPS, groups, vocab_size, -const.INF, GROUPS)
+    nans_ptr = field(summary_ptr, const.NANS, GROUPS)
+    nans = tl.load(nans_ptr + tiles, tiles * const.TILE * const.GROUP < vocab_size, 0)
     top = tl.max(tops)
     may_be_flat = judging & flat_is_dead & all_tie(tops, top)
     verdict = model_verdict(
@@ -121,12 +109,12 @@ def _choose_kernel(
     tl.store(verdicts_ptr + row, verdict, judging)
 
     token = tl.cast(0, tl.int32)
-    if judging & (verdict == DEAD):
+    if judging & (verdict == const.DEAD):
         zero_row(row_ptr, id_stride, vocab_size)
-    elif (temperature > 0) & (tl.abs(top) < INF):
+    elif (temperature > 0) & (tl.abs(top) < const.INF):
         token = draw(row_ptr, id_stride, vocab_size, summary_ptr, temperature, top, GROUPS)
     else:  # Greedy, or an infinite maximum, which no noise can move.
-        ids = tl.argmax(tops, 0) * GROUP + tl.arange(0, GROUP)
+        ids = tl.argmax(tops, 0) * const.GROUP + tl.arange(0, const.GROUP)
         logits = load_logits(row_ptr, id_stride, ids, ids < vocab_size)
         token = tl.min(tl.where(logits == top, ids, vocab_size - 1))
     tl.store(tokens_ptr + row, token)

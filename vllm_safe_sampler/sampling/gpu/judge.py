@@ -10,18 +10,10 @@ import torch
 import triton
 import triton.language as tl
 
-from vllm_safe_sampler.contract.verdict import Verdict, max_repairable_nans
-from vllm_safe_sampler.sampling import reference
-
-HEALTHY = tl.constexpr(Verdict.HEALTHY.value)
-DAMAGED = tl.constexpr(Verdict.DAMAGED.value)
-EMPTY = tl.constexpr(Verdict.EMPTY.value)
-DEAD = tl.constexpr(Verdict.DEAD.value)
-INF = tl.constexpr(float("inf"))
-MAX_SCALED_LOGIT = tl.constexpr(reference.MAX_SCALED_LOGIT)
+from vllm_safe_sampler.contract.verdict import max_repairable_nans
+from vllm_safe_sampler.sampling.gpu import constants as const
 
 WARPS = 16  # The most that fit in a program on every vendor's GPUs.
-BLOCK = tl.constexpr(4096)  # 16 bytes a thread, for 16-bit logits.
 
 
 def guard(logits: torch.Tensor, flat_is_dead: bool = False) -> torch.Tensor:
@@ -63,7 +55,14 @@ def recheck(
 
 @triton.jit(do_not_specialize=["max_nans"])
 def _guard_kernel(
-    logits_ptr, row_stride, id_stride, vocab_size, max_nans, verdicts_ptr, flat_is_dead
+    logits_ptr,
+    row_stride,
+    id_stride,
+    vocab_size,
+    max_nans,
+    verdicts_ptr,
+    flat_is_dead,
+    CHECKSUM: tl.constexpr = const.CHECKSUM,
 ):
     row = tl.program_id(0).to(tl.int64)
     row_ptr = logits_ptr + row * row_stride
@@ -71,7 +70,7 @@ def _guard_kernel(
     verdict = model_verdict(
         row_ptr, id_stride, vocab_size, num_nans, max_nans, top, flat_is_dead & may_be_flat
     )
-    if verdict == DEAD:
+    if verdict == const.DEAD:
         zero_row(row_ptr, id_stride, vocab_size)
     tl.store(verdicts_ptr + row, verdict)
 
@@ -91,6 +90,7 @@ def _recheck_kernel(
     masked_ptr,
     masked_stride,
     keep_finite,
+    CHECKSUM: tl.constexpr = const.CHECKSUM,
 ):
     row = tl.program_id(0).to(tl.int64)
     if tl.load(masked_ptr + row * masked_stride):
@@ -98,11 +98,12 @@ def _recheck_kernel(
         verdict = tl.load(verdicts_ptr + row * verdicts_stride)
         num_nans, top, _ = _scan(row_ptr, id_stride, vocab_size)
         verdict = tl.maximum(verdict, _nan_verdict(num_nans, max_nans))
-        if top == -INF:
-            verdict = tl.where((verdict == HEALTHY) | (verdict == EMPTY), EMPTY, DEAD)
-        if verdict >= EMPTY:
+        if top == -const.INF:
+            model_is_fine = (verdict == const.HEALTHY) | (verdict == const.EMPTY)
+            verdict = tl.where(model_is_fine, const.EMPTY, const.DEAD)
+        if verdict >= const.EMPTY:
             zero_row(row_ptr, id_stride, vocab_size)
-        elif tl.where(keep_finite, top == INF, is_huge(top, 1.0)):
+        elif tl.where(keep_finite, top == const.INF, is_huge(top, 1.0)):
             _recentre_row(row_ptr, id_stride, vocab_size, top)
         tl.debug_barrier()  # Every warp has read the old verdict.
         tl.store(verdicts_ptr + row * verdicts_stride, verdict)
@@ -113,10 +114,10 @@ def _scan(row_ptr, id_stride, vocab_size):
     """Ban the row's NaNs. Returns their number, the largest other logit, and if it may be flat."""
     # 64 KiB in flight keeps a lone program's loads busy. Each column stays in one thread.
     DEPTH: tl.constexpr = 128 // row_ptr.dtype.element_ty.primitive_bitwidth
-    tile = tl.arange(0, DEPTH)[:, None] * BLOCK + tl.arange(0, BLOCK)[None, :]
-    sums = tl.zeros([BLOCK], tl.float32)
-    tops = tl.full([BLOCK], -INF, tl.float32)
-    for start in range(0, vocab_size, DEPTH * BLOCK):
+    tile = tl.arange(0, DEPTH)[:, None] * const.BLOCK + tl.arange(0, const.BLOCK)[None, :]
+    sums = tl.zeros([const.BLOCK], tl.float32)
+    tops = tl.full([const.BLOCK], -const.INF, tl.float32)
+    for start in range(0, vocab_size, DEPTH * const.BLOCK):
         logits = load_logits(row_ptr, id_stride, start + tile, start + tile < vocab_size)
         sums += tl.sum(logits, 0)
         tops = tl.maximum(tops, tl.max(logits, 0))
@@ -127,9 +128,9 @@ def _scan(row_ptr, id_stride, vocab_size):
     # Any NaN spoils the sum, and leaves the maximum undefined. So do opposite infinities,
     # which cost a second look and no more.
     if total != total:
-        top = -INF
-        for start in range(0, vocab_size, BLOCK):
-            ids = start + tl.arange(0, BLOCK)
+        top = -const.INF
+        for start in range(0, vocab_size, const.BLOCK):
+            ids = start + tl.arange(0, const.BLOCK)
             banned, found = ban_nans(row_ptr, id_stride, ids, ids < vocab_size)
             num_nans += found
             top = tl.maximum(top, tl.max(banned))
@@ -138,7 +139,7 @@ def _scan(row_ptr, id_stride, vocab_size):
 
 @triton.jit
 def load_logits(row_ptr, id_stride, ids, mask):
-    return tl.load(row_ptr + ids.to(tl.int64) * id_stride, mask, other=-INF).to(tl.float32)
+    return tl.load(row_ptr + ids.to(tl.int64) * id_stride, mask, other=-const.INF).to(tl.float32)
 
 
 @triton.jit
@@ -150,7 +151,7 @@ def ban_nans(row_ptr, id_stride, ids, mask):
     if total != total:
         is_nan = logits != logits
         num_nans = tl.sum(is_nan.to(tl.int32))
-        logits = tl.where(is_nan, -INF, logits)
+        logits = tl.where(is_nan, -const.INF, logits)
         # Whole vectors: a store for each NaN alone would take twice the registers.
         tl.store(row_ptr + ids.to(tl.int64) * id_stride, logits, mask)
     return logits, num_nans
@@ -159,16 +160,16 @@ def ban_nans(row_ptr, id_stride, ids, mask):
 @triton.jit
 def zero_row(row_ptr, id_stride, vocab_size):
     tl.debug_barrier()  # Another warp's -inf must not land on top of these zeros.
-    for start in range(0, vocab_size, BLOCK):
-        ids = start + tl.arange(0, BLOCK)
+    for start in range(0, vocab_size, const.BLOCK):
+        ids = start + tl.arange(0, const.BLOCK)
         tl.store(row_ptr + ids.to(tl.int64) * id_stride, 0.0, ids < vocab_size)
 
 
 @triton.jit
 def _recentre_row(row_ptr, id_stride, vocab_size, top):
     tl.debug_barrier()  # Every warp has read the row and banned its NaNs.
-    for start in range(0, vocab_size, BLOCK):
-        ids = start + tl.arange(0, BLOCK)
+    for start in range(0, vocab_size, const.BLOCK):
+        ids = start + tl.arange(0, const.BLOCK)
         logits = load_logits(row_ptr, id_stride, ids, ids < vocab_size)
         recentred = tl.where(logits == top, 0.0, logits - top)
         tl.store(row_ptr + ids.to(tl.int64) * id_stride, recentred, ids < vocab_size)
@@ -176,15 +177,16 @@ def _recentre_row(row_ptr, id_stride, vocab_size, top):
 
 @triton.jit
 def is_huge(top, temperature):
-    return tl.abs(top) > temperature * MAX_SCALED_LOGIT
+    return tl.abs(top) > temperature * const.MAX_SCALED_LOGIT
 
 
 @triton.jit
 def model_verdict(row_ptr, id_stride, vocab_size, num_nans, max_nans, top, may_be_flat):
     """A row `may_be_flat` if the maxima of its parts all tie. No other row is read again."""
-    verdict = tl.where(tl.abs(top) == INF, DEAD, _nan_verdict(num_nans, max_nans))
-    if may_be_flat & (verdict != DEAD):
-        verdict = tl.where(_is_flat(row_ptr, id_stride, vocab_size, top, max_nans), DEAD, verdict)
+    verdict = tl.where(tl.abs(top) == const.INF, const.DEAD, _nan_verdict(num_nans, max_nans))
+    if may_be_flat & (verdict != const.DEAD):
+        is_flat = _is_flat(row_ptr, id_stride, vocab_size, top, max_nans)
+        verdict = tl.where(is_flat, const.DEAD, verdict)
     return verdict
 
 
@@ -193,20 +195,22 @@ def _is_flat(row_ptr, id_stride, vocab_size, top, few):
     """NaN counts as -inf here, so another warp's ban need not have landed."""
     start, ties, tied = tl.cast(0, tl.int32), tl.cast(0, tl.int32), tl.cast(True, tl.int1)
     while tied & (start < vocab_size):
-        ids = start + tl.arange(0, BLOCK)
+        ids = start + tl.arange(0, const.BLOCK)
         logits = load_logits(row_ptr, id_stride, ids, ids < vocab_size)
         tied = all_tie(logits, top)
         ties += tl.sum((logits == top).to(tl.int32))
-        start += BLOCK
+        start += const.BLOCK
     return tied & (ties > few)
 
 
 @triton.jit
 def all_tie(logits, top):
     """Whether none of them lies between -inf and `top`."""
-    return tl.max(tl.where(logits < top, logits, -INF)) == -INF
+    return tl.max(tl.where(logits < top, logits, -const.INF)) == -const.INF
 
 
 @triton.jit
 def _nan_verdict(num_nans, max_nans):
-    return tl.where(num_nans > max_nans, DEAD, tl.where(num_nans > 0, DAMAGED, HEALTHY))
+    return tl.where(
+        num_nans > max_nans, const.DEAD, tl.where(num_nans > 0, const.DAMAGED, const.HEALTHY)
+    )

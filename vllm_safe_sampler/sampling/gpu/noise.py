@@ -5,8 +5,7 @@
 import triton
 import triton.language as tl
 
-LN_2 = tl.constexpr(0.6931471805599453)
-MAX_NOISE = tl.constexpr(33 * LN_2.value)  # That of hash 0.
+from vllm_safe_sampler.sampling.gpu import constants as const
 
 
 @triton.jit
@@ -44,7 +43,7 @@ def gumbel_bound(hashed):
     at powers of two and a little less between them.
     """
     bits = hashed.to(tl.float32).to(tl.int32, bitcast=True)
-    return tl.fma(bits.to(tl.float32), -LN_2 * 2.0**-23, LN_2 * (127 + 32))
+    return tl.fma(bits.to(tl.float32), -const.LN_2 * 2.0**-23, const.LN_2 * (127 + 32))
 
 
 @triton.jit

@@ -9,28 +9,9 @@ which few groups are worth reading again.
 import triton
 import triton.language as tl
 
+from vllm_safe_sampler.sampling.gpu import constants as const
 from vllm_safe_sampler.sampling.gpu.judge import ban_nans, is_huge
 from vllm_safe_sampler.sampling.gpu.noise import gumbel_bound, noise_stream, token_hash
-
-GROUP = tl.constexpr(64)  # Tokens in a group.
-TILE = tl.constexpr(128)  # Groups in a program.
-LOWEST = tl.constexpr(-3.4028234663852886e38)  # Below it there is only -inf.
-
-# A row's summary is float32. It starts with the row's parameters, whose tables vLLM keeps in
-# host memory, far from the second launch.
-TEMPERATURE = tl.constexpr(0)
-TOP_K = tl.constexpr(1)
-TOP_P = tl.constexpr(2)
-MIN_P = tl.constexpr(3)
-STREAM = tl.constexpr(4)
-HEADER_SIZE = tl.constexpr(32)
-# Then come these fields, with room in each for one entry a group.
-TOPS = tl.constexpr(0)  # The largest logit.
-BOUNDS = tl.constexpr(1)  # No score, logit / temperature + noise, is higher. Not for greedy rows.
-MASS = tl.constexpr(2)  # The weights, relative to the group's top. Only for top-p without top-k.
-NANS = tl.constexpr(3)  # One entry a tile: the NaNs found.
-LISTED = tl.constexpr(4)  # Scratch for the second launch.
-NUM_FIELDS = tl.constexpr(5)
 
 
 # A filter that comes into use, or a slice of a table, must not start a compilation while serving.
@@ -62,6 +43,7 @@ def summarize_kernel(
     has_top_p,
     has_min_p,
     GROUPS: tl.constexpr,
+    CHECKSUM: tl.constexpr = const.CHECKSUM,
 ):
     row, tile = tl.program_id(0).to(tl.int64), tl.program_id(1)
     slot = tl.load(slots_ptr + row)
@@ -70,55 +52,55 @@ def summarize_kernel(
     top_p = tl.load(top_p_ptr + slot, has_top_p, other=1.0)
     seed, position = tl.load(seeds_ptr + slot), tl.load(positions_ptr + row)
 
-    groups = tile * TILE + tl.arange(0, TILE)
+    groups = tile * const.TILE + tl.arange(0, const.TILE)
     ids = group_ids(groups)
     logits, num_nans = ban_nans(logits_ptr + row * row_stride, id_stride, ids, ids < vocab_size)
     tops = tl.max(logits, 1)
     summary_ptr = row_summary(summaries_ptr, row, GROUPS)
-    tl.store(field(summary_ptr, NANS, GROUPS) + tile, num_nans)
-    tl.store(field(summary_ptr, TOPS, GROUPS) + groups, tops)
+    tl.store(field(summary_ptr, const.NANS, GROUPS) + tile, num_nans)
+    tl.store(field(summary_ptr, const.TOPS, GROUPS) + groups, tops)
 
     stream = noise_stream(seed, position)
     if temperature > 0:
         bounds = tl.max(logits / temperature + gumbel_bound(token_hash(stream, ids)), 1)
-        tl.store(field(summary_ptr, BOUNDS, GROUPS) + groups, bounds)
+        tl.store(field(summary_ptr, const.BOUNDS, GROUPS) + groups, bounds)
         if (top_p < 1) & (top_k == vocab_size):
             masses = tl.sum(weight(logits, tops[:, None], temperature), 1)
-            tl.store(field(summary_ptr, MASS, GROUPS) + groups, masses)
+            tl.store(field(summary_ptr, const.MASS, GROUPS) + groups, masses)
 
     if tile == 0:
-        tl.store(summary_ptr + TEMPERATURE, temperature)
-        tl.store(summary_ptr + TOP_K, top_k)
-        tl.store(summary_ptr + TOP_P, top_p)
-        tl.store(summary_ptr + MIN_P, tl.load(min_p_ptr + slot, has_min_p, other=0.0))
-        tl.store(summary_ptr + STREAM, stream.to(tl.float32, bitcast=True))
+        tl.store(summary_ptr + const.TEMPERATURE, temperature)
+        tl.store(summary_ptr + const.TOP_K, top_k)
+        tl.store(summary_ptr + const.TOP_P, top_p)
+        tl.store(summary_ptr + const.MIN_P, tl.load(min_p_ptr + slot, has_min_p, other=0.0))
+        tl.store(summary_ptr + const.STREAM, stream.to(tl.float32, bitcast=True))
 
 
 @triton.jit
 def row_summary(summaries_ptr, row, GROUPS: tl.constexpr):
-    return summaries_ptr + row * (HEADER_SIZE + NUM_FIELDS * GROUPS)
+    return summaries_ptr + row * (const.HEADER_SIZE + const.NUM_FIELDS * GROUPS)
 
 
 @triton.jit
 def field(summary_ptr, FIELD: tl.constexpr, GROUPS: tl.constexpr):
-    return summary_ptr + (HEADER_SIZE + FIELD * GROUPS)
+    return summary_ptr + (const.HEADER_SIZE + FIELD * GROUPS)
 
 
 @triton.jit
 def load_field(summary_ptr, FIELD: tl.constexpr, groups, vocab_size, other, GROUPS: tl.constexpr):
-    written = groups < tl.cdiv(vocab_size, TILE * GROUP) * TILE
+    written = groups < tl.cdiv(vocab_size, const.TILE * const.GROUP) * const.TILE
     return tl.load(field(summary_ptr, FIELD, GROUPS) + groups, written, other)
 
 
 @triton.jit
 def group_ids(groups):
-    return groups[:, None] * GROUP + tl.arange(0, GROUP)[None, :]
+    return groups[:, None] * const.GROUP + tl.arange(0, const.GROUP)[None, :]
 
 
 @triton.jit
 def weight(logits, top, temperature):
     """Probability relative to that of `top`."""
-    top = tl.maximum(top, LOWEST)  # Never inf - inf.
+    top = tl.maximum(top, const.LOWEST)  # Never inf - inf.
     return tl.exp(scale(logits, top, temperature) - scale(top, top, temperature))
 
 
