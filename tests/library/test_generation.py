@@ -10,6 +10,8 @@ from torch.testing._internal.two_tensor import TwoTensor
 from transformers import AutoModelForCausalLM, AutoTokenizer, BloomConfig, T5Config
 from transformers import AutoModelForSeq2SeqLM as Seq2Seq
 
+from tests.library.host_waits import BLOCKING_COPY, waits_and_sorts
+from tests.support.gpu_path import DEVICE, gpu_path
 from vllm_safe_sampler.contract.verdict import Verdict
 from vllm_safe_sampler.library.generation import safe_generate
 
@@ -326,3 +328,16 @@ def test_report_bloom_on_deepspeed_inference(bloom, monkeypatch):
 
     engine.module.bfloat16()
     assert safe(engine, **BATCH, do_sample=True).errors == {}
+
+
+@every_mode
+def test_a_step_on_a_gpu_waits_and_sorts_no_more_than_in_stock(bloom, mode):
+    model, prompt = copy.deepcopy(bloom).to(DEVICE), PROMPTS[1:2].to(DEVICE)
+
+    def count(generate, steps):
+        with gpu_path(), waits_and_sorts() as found:
+            generate(model, input_ids=prompt, min_new_tokens=steps, max_new_tokens=steps, **mode)
+        # Under the interpreter, a move between two GPUs looks like one from the host.
+        return sum(name != BLOCKING_COPY for name in found)
+
+    assert 0 < count(safe, 4) - count(safe, 2) == count(stock, 4) - count(stock, 2)

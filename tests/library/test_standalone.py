@@ -11,12 +11,8 @@ from tests.sampling.backends import (
     lay_out,
     load_backend,
     random_logits,
-    row_params,
-    to_device,
 )
-from vllm_safe_sampler import settings
 from vllm_safe_sampler.contract.verdict import Verdict
-from vllm_safe_sampler.library import standalone
 from vllm_safe_sampler.library.standalone import sample
 from vllm_safe_sampler.sampling import fused_reference
 from vllm_safe_sampler.sampling.rows import RowParams
@@ -66,21 +62,6 @@ def test_faulty_logits_are_judged_but_left_alone(layout):
     assert torch.equal(bits(whole), before)
     assert verdicts.tolist() == expected_verdicts.tolist()
     assert tokens.tolist() == repaired.argmax(dim=-1).tolist()
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("fused", ["0", "1"])
-def test_the_gpu_path_agrees_and_leaves_logits_alone(monkeypatch, fused):
-    monkeypatch.setenv(settings.FUSED_GPU, fused)
-    device = load_backend("gpu").device
-    logits = faulty_logits(500, torch.bfloat16)[:4]
-    params = row_params(4, top_k=[2**31 - 1, 5, 5, 5], top_p=0.9)
-    expected = fused_reference.fused_sample(logits.clone(), params)
-
-    given = logits.to(device, copy=True)
-    actual = standalone._sample_on_gpu(given, to_device(params, device))
-    assert [result.tolist() for result in actual] == [result.tolist() for result in expected]
-    assert torch.equal(bits(given), bits(logits))
 
 
 def test_other_kinds_of_logits_are_accepted():

@@ -6,7 +6,7 @@ import warnings
 import torch
 
 from vllm_safe_sampler.contract.verdict import Verdict
-from vllm_safe_sampler.sampling.kernels import guard
+from vllm_safe_sampler.sampling import kernels
 from vllm_safe_sampler.sampling.memory import as_plain, can_read_values, is_traced, require_dense
 
 
@@ -37,7 +37,7 @@ def sanitize_probs(probs: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     """
     traced = is_traced()
     rows = _as_rows(probs, traced)
-    if not traced and rows.is_cpu and _all_healthy(rows):
+    if not traced and not kernels.is_gpu(rows.device) and _all_healthy(rows):
         return probs.clone(), probs.new_zeros(probs.shape[:-1], dtype=torch.int32)
     repaired, verdicts = _repair(rows)
     safe = torch.where(verdicts[:, None] == Verdict.HEALTHY.value, rows, repaired)
@@ -119,6 +119,6 @@ def _repair(rows: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     wide = rows.detach().to(torch.promote_types(rows.dtype, torch.float32))
     logits = wide.log().float().contiguous()
     has_infinity = logits.isposinf().any(dim=1)
-    verdicts = guard(logits.clamp_(max=torch.finfo(torch.float32).max))
+    verdicts = kernels.guard(logits.clamp_(max=torch.finfo(torch.float32).max))
     verdicts.masked_fill_(has_infinity & (verdicts == Verdict.HEALTHY.value), Verdict.DAMAGED)
     return logits.softmax(dim=1).to(rows.dtype), verdicts

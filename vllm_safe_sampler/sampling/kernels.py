@@ -46,7 +46,12 @@ def _route(logits: torch.Tensor) -> tuple[ModuleType, torch.Tensor]:
     if is_traced():
         return plain_torch, logits
     logits = as_writable("logits", logits)
-    return backend(logits.is_cpu), logits
+    return backend(not is_gpu(logits.device)), logits
+
+
+def is_gpu(device: torch.device) -> bool:
+    """Whether tensors here take the GPU's path: Triton's kernels, and no wait for their values."""
+    return device.type != "cpu"
 
 
 def backend(is_cpu: bool) -> ModuleType:

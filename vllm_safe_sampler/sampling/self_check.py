@@ -11,11 +11,10 @@ import torch
 
 from vllm_safe_sampler.contract.verdict import Verdict, max_repairable_nans
 from vllm_safe_sampler.sampling import fused_reference, gpu, reference
-from vllm_safe_sampler.sampling.rows import RowParams
+from vllm_safe_sampler.sampling.rows import RowParams, padded_copy
 
 logger = logging.getLogger(__name__)
 
-_VLLM_PADDING = 64  # vLLM's logits are a view of rows padded to a multiple of this.
 _ROUNDING = 1e-4  # Far above float32's error in a score or a mass, and far below a real fault's.
 _NO_TOP_K = 2**31 - 1
 _MIXES = (  # temperature, top-k, top-p, min-p
@@ -155,9 +154,7 @@ def _probe_params(rows: torch.Tensor, shift: int) -> RowParams:
 
 def _as_from_model(rows: torch.Tensor) -> torch.Tensor:
     """A copy whose padding is NaN, so that reading past a row's end shows."""
-    vocab_size = rows.shape[-1]
-    padded = rows.new_full((len(rows), vocab_size + -vocab_size % _VLLM_PADDING), torch.nan)
-    return padded[:, :vocab_size].copy_(rows)
+    return padded_copy(rows, padding=torch.nan)
 
 
 def _as_processed(rows: torch.Tensor) -> torch.Tensor:
