@@ -9,7 +9,7 @@ import torch
 from typing_extensions import override
 from vllm.v1.worker.gpu.sample.gumbel import gumbel_sample
 
-from vllm_safe_sampler.sampling import fused_reference, kernels
+from vllm_safe_sampler.sampling import fused_reference
 from vllm_safe_sampler.sampling.rows import RowParams
 from vllm_safe_sampler.worker.sampler import SafeSampler
 
@@ -60,7 +60,7 @@ class FusedSampler(SafeSampler):
                 params = params._replace(temperature=params.temperature.sign(), min_p=None)
             else:
                 self._recheck(logits, expanded_idx_mapping, idx_mapping_np)
-        tokens, self._verdicts = kernels.fused_sample(
+        tokens, self._verdicts = self.kernels.fused_sample(
             logits, params, self._verdicts, flat_is_dead=True
         )
         return tokens, logits

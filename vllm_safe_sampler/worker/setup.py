@@ -34,6 +34,7 @@ def protect(
     from vllm.platforms import current_platform
     from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 
+    from vllm_safe_sampler.sampling import kernels
     from vllm_safe_sampler.worker.runner import SafeModelRunner
     from vllm_safe_sampler.worker.updates import SafeWorker
 
@@ -48,7 +49,7 @@ def protect(
         can_fuse = False
     else:
         adopt(runner, SafeModelRunner).set_up(worker.rank, only_observes)
-        try_fusion &= fuse_on_gpu or runner.device.type == "cpu"
+        try_fusion &= fuse_on_gpu or not kernels.is_gpu(runner.device)
         can_fuse = try_fusion if runner.sampler is None else _prepare_kernels(runner, try_fusion)
     return RankStatus(versions(), can_fuse, torch.bfloat16 in current_platform.supported_dtypes)
 
@@ -59,14 +60,17 @@ def enable_fusion(wrapper: "WorkerWrapperBase") -> None:
 
 def _prepare_kernels(runner: "SafeModelRunner", try_fusion: bool) -> bool:
     """Compile the kernels before a request waits for them, and try them on this very device."""
-    from vllm_safe_sampler.sampling import kernels, reference
+    from vllm_safe_sampler.sampling import gpu, kernels, reference
     from vllm_safe_sampler.sampling.self_check import fused_agrees, guard_agrees
 
     shape = runner.device, runner.model_config.head_dtype, runner.model_config.get_vocab_size()
-    on_cpu = runner.device.type == "cpu"
+    on_cpu = not kernels.is_gpu(runner.device)
     if on_cpu:
         kernels.backend(is_cpu=True)  # Importing it compiles it.
-    elif not guard_agrees(*shape):
+    elif guard_agrees(*shape):
+        # Checking the tensor would slow each launch, and vLLM gives it to Triton unchecked too.
+        runner.choose_sampling(guard=gpu)
+    else:
         logger.warning("safe sampler: the guard kernel is wrong here; using slower plain torch")
         runner.choose_sampling(guard=reference)
         return False
