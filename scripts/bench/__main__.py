@@ -14,7 +14,7 @@ from bench.report import markdown, plot, write_section
 DEFAULT_SECTIONS = ["guard", "greedy", "sampling", "standalone"]
 # These start an engine or take many minutes.
 SECTIONS = [*DEFAULT_SECTIONS, "library", "exactness", "sampler", "server", "overhead", "upkeep"]
-SECTIONS += ["float16_accuracy", "float16_cost"]
+SECTIONS += ["float16_accuracy", "float16_cost", "launch"]
 
 
 def parse_options() -> argparse.Namespace:
