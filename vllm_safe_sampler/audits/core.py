@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import weakref
+from collections.abc import Callable
 from concurrent.futures import Future
 from typing import TYPE_CHECKING, Any
 
@@ -10,6 +12,7 @@ import msgspec
 import numpy as np
 from typing_extensions import override
 from vllm.sampling_params import SamplingParams
+from vllm.v1.engine.core import EngineCore
 from vllm.v1.request import Request
 
 from vllm_safe_sampler.attach.seams import adopt
@@ -32,7 +35,18 @@ def _score_on_worker(wrapper: WorkerWrapperBase) -> None:
         adopt(wrapper.worker.model_runner, ScoringRunner)
 
 
+def _after_cancelling(stock: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(stock)
+    def method(core: AuditingEngineCore, *args: Any, **kwargs: Any) -> Any:
+        core.scheduler.cancel_audits()
+        return getattr(super(AuditingEngineCore, core), stock.__name__)(*args, **kwargs)
+
+    return method
+
+
 class AuditingEngineCore(SafeEngineCore):
+    """vLLM decodes a frontend's arguments by a method's signature, so overrides keep its own."""
+
     scheduler: AuditingScheduler
 
     def set_up_audits(self, fraction: float) -> None:
@@ -42,26 +56,17 @@ class AuditingEngineCore(SafeEngineCore):
         self.collective_rpc(_score_on_worker)
 
     @override
+    @functools.wraps(EngineCore.collective_rpc)
     def collective_rpc(self, method: Any, *args: Any, **kwargs: Any) -> Any:
         """Trainers write weights this way, and put workers to sleep, where a step would crash."""
         if not str(method).startswith("safe_sampler_"):
             self.scheduler.cancel_audits()
         return super().collective_rpc(method, *args, **kwargs)
 
-    @override
-    def reset_prefix_cache(self, *args: Any, **kwargs: Any) -> bool:
-        self.scheduler.cancel_audits()  # vLLM refuses while any request holds a block.
-        return super().reset_prefix_cache(*args, **kwargs)
-
-    @override
-    def add_lora(self, *args: Any, **kwargs: Any) -> bool:
-        self.scheduler.cancel_audits()  # Another adapter may have to make room.
-        return super().add_lora(*args, **kwargs)
-
-    @override
-    def remove_lora(self, *args: Any, **kwargs: Any) -> bool:
-        self.scheduler.cancel_audits()
-        return super().remove_lora(*args, **kwargs)
+    # vLLM refuses this while any request holds a block.
+    reset_prefix_cache = _after_cancelling(EngineCore.reset_prefix_cache)
+    add_lora = _after_cancelling(EngineCore.add_lora)  # Another adapter may have to make room.
+    remove_lora = _after_cancelling(EngineCore.remove_lora)
 
     def take_audit_news(self) -> list[tuple[Audit, int]]:
         return self.scheduler.aftermath.take_news()

@@ -25,8 +25,9 @@ class Gap:
         start = int(self._by_window.argmax())
         self.window, self.size = slice(start, start + self.length), float(self._by_window[start])
         # How many times the noise it must be. A mean of fewer numbers varies more, and the scores
-        # of one position share much of their rounding.
+        # of one position share much of their rounding. A lone position may sit on a knife's edge.
         self.margin = 1.5 + 6 / math.sqrt(self.length * min(first.shape[1], 4))
+        self.margin += WINDOW / self.length**2
 
     def exceeds(self, noise: float) -> bool:
         return self.size > self.margin * noise

@@ -1,5 +1,6 @@
 """vLLM's engine core, with a safe scheduler and a health status that its API servers share."""
 
+import functools
 import weakref
 from concurrent.futures import Future
 from typing import TYPE_CHECKING, Any
@@ -50,6 +51,7 @@ class SafeEngineCore(EngineCore):
             self._with_audits()
 
     @override
+    @functools.wraps(EngineCore.reset_prefix_cache)  # vLLM checks a call against its signature.
     def reset_prefix_cache(self, *args: Any, **kwargs: Any) -> bool:
         """The only sign of weights that are written in place: their trainer must call this."""
         if not self.model_executor.is_sleeping:  # Else `wake_up` will tell the ranks.
