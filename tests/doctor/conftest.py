@@ -4,6 +4,7 @@ import io
 import json
 import operator
 import os
+import pkgutil
 
 import pytest
 
@@ -33,22 +34,22 @@ def run_command():
     return run
 
 
+def call_in_process(function, job, *callbacks):
+    from vllm.v1.attention.selector import _cached_get_attn_backend
+
+    hooks.arm()  # vLLM loads plugins once a process, and the first engine had other settings.
+    _cached_get_attn_backend.cache_clear()  # An earlier engine may have chosen another.
+    return pkgutil.resolve_name(f"vllm_safe_sampler.doctor.{function}")(job, *callbacks)
+
+
 @pytest.fixture(scope="session")
 def run_in_process(run_command):
     """As `run_command`, but without the child processes, each of which would import vLLM anew."""
     from vllm.model_executor.models import registry
-    from vllm.v1.attention.selector import _cached_get_attn_backend
 
-    from vllm_safe_sampler.doctor import examination
-
-    def examine(job, progress):
-        hooks.arm()  # vLLM loads plugins once a process, and the first engine had other settings.
-        _cached_get_attn_backend.cache_clear()  # An earlier engine may have chosen another.
-        return examination.examine(job, progress)
-
-    def run(*args):
+    def run(*args, call=call_in_process):
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(isolation, "examine", examine)
+            patch.setattr(isolation, "call", call)
             patch.setattr(registry, "_run_in_subprocess", operator.call)
             return run_command(*args)
 
@@ -59,11 +60,14 @@ def run_in_process(run_command):
 def doctor(run_in_process):
     """Returns the exit code and the JSON report of an examination with short answers."""
 
+    from vllm_safe_sampler.audits import jobs
+
     def run(*args, new_tokens=3):
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(probes, "_NEW_TOKENS", new_tokens)
             patch.setattr(probes, "_NEW_TOKENS_AFTER_LONG", 2)
             patch.setattr(probes, "_NEW_TOKENS_AFTER_USERS", 5)
+            patch.setattr(jobs, "PROBE_LENGTH", 3)
             code, stdout, stderr = run_in_process(*args, "--kv-cache-memory-bytes=4M", "--json")
         assert code != command.COULD_NOT_RUN, stderr
         return code, json.loads(stdout)

@@ -120,7 +120,7 @@ def test_the_adapter_that_a_request_names(doctor, tiny_llama, tmp_path):
     faulty = [
         answer["probe"] for answer in report["examined"]["answers"] if answer["first_bad_output"]
     ]
-    assert faulty == ["request 1", "request 2"]
+    assert faulty == ["request 1", "request 2", "adapter tuned"]
 
 
 def test_a_fault_that_does_not_come_back(doctor, tmp_path, monkeypatch):

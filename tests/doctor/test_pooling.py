@@ -23,6 +23,7 @@ def test_the_bad_word_its_weight_and_its_input_are_named(doctor, embedder, tmp_p
 def test_a_sound_cross_encoder_is_healthy(doctor):
     code, report = doctor("cross-encoder/ms-marco-MiniLM-L6-v2", "--prompt", BAD)
     assert (code, report["healthy"], report["examined"]["missing_weights"]) == (0, True, [])
+    assert report["recommendation"].endswith("since a pooling model cannot be audited.")
 
 
 def test_a_chat_request_is_refused_with_what_to_send(run_in_process, embedder, tmp_path):

@@ -1,4 +1,4 @@
-"""Finds out why a model gives NaN: runs it as vLLM would serve it, and watches every module."""
+"""Finds out why a model gives NaN or nonsense: watches every module, then audits it as served."""
 
 import argparse
 import contextlib
@@ -12,12 +12,15 @@ import rich.progress
 from rich.console import Console
 from rich.markup import escape
 
-from vllm_safe_sampler import flags
+from vllm_safe_sampler import flags, settings
 from vllm_safe_sampler.attach.inspection import describe_missing, missing_for
 from vllm_safe_sampler.attach.table import DOCTOR, TESTED_RELEASES
 from vllm_safe_sampler.doctor import display, isolation, probes
 from vllm_safe_sampler.doctor.diagnosis import Diagnosis, diagnose
 from vllm_safe_sampler.doctor.results import CannotRunError, Job, Probe, Progress
+from vllm_safe_sampler.doctor.served.results import NOT_STARTED
+from vllm_safe_sampler.doctor.served.search import try_as_served
+from vllm_safe_sampler.doctor.text import plain
 from vllm_safe_sampler.doctor.trial import try_safe_float16
 
 HEALTHY, FAULT, COULD_NOT_RUN, INTERRUPTED = 0, 1, 2, 130
@@ -33,10 +36,11 @@ def main(argv: list[str] | None = None) -> int:
     try:
         job = Job(_apply_flags(ours, vllm_args), _users_probes(ours), ours.against)
         _check_vllm()
-        with _progress(stderr) as progress:
+        # The tracer would take an audit's requests for probes.
+        with _progress(stderr) as progress, isolation.environment({settings.AUDIT: "0"}):
             diagnosis = _diagnose(job, progress)
     except CannotRunError as error:
-        stderr.print(display.plain(f"The doctor could not run: {error}"), soft_wrap=True)
+        stderr.print(plain(f"The doctor could not run: {error}"), soft_wrap=True)
         return COULD_NOT_RUN
     except KeyboardInterrupt:
         return INTERRUPTED
@@ -44,6 +48,8 @@ def main(argv: list[str] | None = None) -> int:
         print(json.dumps(diagnosis, default=display.as_json, indent=2))
     else:
         display.show(Console(width=None if sys.stdout.isatty() else _UNWRAPPED), diagnosis)
+    if diagnosis.cause == NOT_STARTED:
+        return COULD_NOT_RUN
     return HEALTHY if diagnosis.healthy else FAULT
 
 
@@ -65,7 +71,9 @@ def _diagnose(job: Job, progress: Progress) -> Diagnosis:
         other = Job(job.vllm_args, examined.probes, job.against, is_reference=True)
         reference = isolation.examine(other, progress)
     trial = try_safe_float16(job, diagnose(examined, reference), progress)
-    return diagnose(examined, reference, trial)
+    if not (diagnosis := diagnose(examined, reference, trial)).healthy:
+        return diagnosis  # With the model itself at fault, no option could be told from another.
+    return diagnose(examined, reference, trial, try_as_served(job, progress))
 
 
 def _apply_flags(ours: argparse.Namespace, vllm_args: list[str]) -> list[str]:
@@ -114,7 +122,7 @@ def _progress(console: Console) -> Iterator[Progress]:
         def report(new_stage: str, done: float | None) -> None:
             nonlocal stage, task
             if new_stage != stage:
-                stage, text = new_stage, display.plain(new_stage)
+                stage, text = new_stage, plain(new_stage)
                 bar.remove_task(task)
                 task = bar.add_task(escape(text.plain), total=None if done is None else 1)
                 if not live:

@@ -3,13 +3,16 @@
 import argparse
 import dataclasses
 import functools
+from collections.abc import Iterable
 from typing import NoReturn
 
 from vllm.engine.arg_utils import EngineArgs
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 
 from vllm_safe_sampler.attach import doctor_releases
+from vllm_safe_sampler.check import options
 from vllm_safe_sampler.doctor.results import CannotRunError, describe
+from vllm_safe_sampler.doctor.served.switches import SWITCHES
 
 NUM_LOGPROBS = 5
 _DTYPES = {
@@ -18,15 +21,6 @@ _DTYPES = {
     **dict.fromkeys(("bfloat16", "bf16"), "bfloat16"),
     **dict.fromkeys(("float32", "float", "fp32"), "float32"),
 }
-# Drafts and replicas do not change the model's output, and shared caches must not get its NaN.
-_LEFT_OUT = (
-    "spec_",
-    "speculative_",
-    "data_parallel_",
-    "kv_transfer_",
-    "kv_events_",
-    "ec_transfer_",
-)
 # These describe one checkpoint, and do not carry over to another.
 _OF_THE_CHECKPOINT = ("quantization", "revision", "code_revision", "hf_config_path", "load_format")
 
@@ -37,10 +31,12 @@ class _Parser(FlexibleArgumentParser):
 
 
 def parse(vllm_args: list[str]) -> argparse.Namespace:
+    """For one replica that reaches no other server. `left_out` lists the flags that this cost."""
     args = _parser().parse_args(["serve", *vllm_args])
     args.model = args.model_tag or args.model
     if not args.model:
         raise CannotRunError("name the MODEL to examine")
+    args.left_out = options.leave_out(args, _parser(), also=("data_parallel_",))
     return args
 
 
@@ -53,17 +49,16 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def engine_args(args: argparse.Namespace) -> EngineArgs:
-    return dataclasses.replace(
-        _with_defaults(EngineArgs.from_cli_args(args), _LEFT_OUT),
-        worker_extension_cls="",  # vLLM would mix it into `worker.build_worker`, which is no class.
-        enforce_eager=True,  # Compiled code does not call each module's `forward`.
-        enable_prefix_caching=False,  # Cached tokens do not go through the model.
-        async_scheduling=False,
-        kv_offloading_size=None,
-        max_logprobs=-1,
-        disable_log_stats=True,
-    )
+def served_args(args: argparse.Namespace, switched_off: Iterable[str]) -> EngineArgs:
+    engine = EngineArgs.from_cli_args(args)
+    for switch in map(SWITCHES.__getitem__, switched_off):
+        engine = dataclasses.replace(_with_defaults(engine, switch.drops), **switch.sets)
+    return engine
+
+
+def traced_args(args: argparse.Namespace) -> EngineArgs:
+    """Compiled code does not call each module's `forward`, and cached tokens skip the model."""
+    return dataclasses.replace(served_args(args, SWITCHES), max_logprobs=-1)
 
 
 def reference_args(examined: EngineArgs, against: str) -> EngineArgs:

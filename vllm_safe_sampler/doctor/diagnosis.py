@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from vllm_safe_sampler.contract.messages import NO_ALLOWED_TOKEN
 from vllm_safe_sampler.doctor.comparison import Comparison, compare
 from vllm_safe_sampler.doctor.results import Examination, Trial
+from vllm_safe_sampler.doctor.served import advice
+from vllm_safe_sampler.doctor.served.results import Served
 from vllm_safe_sampler.float16 import FLAG, HEADROOM
 
 LOW_HEADROOM = 4
@@ -23,16 +25,25 @@ class Diagnosis:
     reference: Examination | None
     comparisons: list[Comparison]
     safe_float16: Trial | None
+    served: Served | None
 
 
 def diagnose(
-    examined: Examination, reference: Examination | None = None, trial: Trial | None = None
+    examined: Examination,
+    reference: Examination | None = None,
+    trial: Trial | None = None,
+    served: Served | None = None,
 ) -> Diagnosis:
     comparisons = compare(examined, reference) if reference else []
     seen = examined, reference, comparisons, trial
     for cause, recommendation in _faults(*seen):
-        return Diagnosis(False, cause, recommendation, *seen)
-    return Diagnosis(True, None, _when_healthy(examined, reference, trial), *seen)
+        return Diagnosis(False, cause, recommendation, *seen, served)
+    if served and served.cause:
+        return Diagnosis(False, served.cause, advice.for_fault(served), *seen, served)
+    recommendation = _when_healthy(examined, reference, trial)
+    if served and served.unchecked:
+        recommendation += f" Not checked: {'; '.join(served.unchecked)}."
+    return Diagnosis(True, None, recommendation, *seen, served)
 
 
 def has_low_headroom(run: Examination) -> bool:
@@ -172,7 +183,7 @@ def _when_healthy(examined: Examination, reference: Examination | None, trial: T
     if any(probe.is_users for probe in examined.probes):
         return (
             "Change nothing here: your request ran clean. If it fails on a server, run this on "
-            "that machine with the same arguments, then try that server with --enforce-eager."
+            "that machine with the same arguments, then give that server --safe-sampler-audit."
         )
     return "Change nothing. If one request fails, pass it with --prompt or --request."
 

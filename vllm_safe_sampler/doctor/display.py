@@ -7,13 +7,16 @@ from typing import Any
 
 from rich.console import Console, RenderableType
 from rich.padding import Padding
-from rich.table import Column, Table
+from rich.table import Column
 from rich.text import Text
 
 from vllm_safe_sampler.contract.messages import position_name
 from vllm_safe_sampler.doctor.comparison import Comparison
 from vllm_safe_sampler.doctor.diagnosis import LOW_HEADROOM, Diagnosis
 from vllm_safe_sampler.doctor.results import Answer, BadOutput, BadWeight, Examination, Layer
+from vllm_safe_sampler.doctor.served import display as served_display
+from vllm_safe_sampler.doctor.served.results import NOT_STARTED
+from vllm_safe_sampler.doctor.text import new_table, plain
 from vllm_safe_sampler.float16 import FLAG
 
 _MAX_LISTED, _MAX_QUOTED, _BAR_WIDTH = 10, 36, 20
@@ -26,12 +29,6 @@ def as_json(value: Any) -> Any:
         field.name for field in dataclasses.fields(value) if not field.metadata.get("internal")
     )
     return {name: getattr(value, name) for name in fields}
-
-
-def plain(text: str, style: str = "") -> Text:
-    """Names and answers come from the checkpoint: nothing in them may drive the terminal."""
-    safe = (char if char.isprintable() or char == "\n" else ascii(char)[1:-1] for char in text)
-    return Text("".join(safe), style)
 
 
 def show(console: Console, diagnosis: Diagnosis) -> None:
@@ -48,11 +45,14 @@ def show(console: Console, diagnosis: Diagnosis) -> None:
         sections[f"With {FLAG}"] = _gain(run, scaled)
     if reference:
         sections[f"Against {_title(reference)}"] = _against(reference, diagnosis.comparisons)
+    sections |= served_display.sections(diagnosis.served)
     for heading, parts in sections.items():
         console.print(plain(f"\n{heading}", "bold"))
         for part in parts:
             console.print(Padding.indent(part, 2))
     verdict = ("Healthy.", "bold green") if diagnosis.healthy else ("Fault.", "bold red")
+    if diagnosis.cause == NOT_STARTED:
+        verdict = "Incomplete.", "bold yellow"
     # Unwrapped, so that a flag in it can be copied and searched for.
     console.print(
         Text.assemble("\n", verdict, " ", plain(diagnosis.recommendation)), soft_wrap=True
@@ -84,10 +84,10 @@ def _bad_weight(weight: BadWeight) -> str:
 
 
 def _probes(answers: list[Answer]) -> Iterator[RenderableType]:
-    table = _table("probe", Column("tokens", justify="right"), Column("result", overflow="fold"))
+    table = new_table("probe", Column("tokens", justify="right"), Column("result", overflow="fold"))
     for answer in answers:
         tokens = f"{answer.prompt_length:,} + {len(answer.token_ids):,}"
-        table.add_row(answer.probe, tokens, _result(answer))
+        table.add_row(plain(answer.probe), tokens, _result(answer))
     yield table
 
 
@@ -112,7 +112,7 @@ def _first_bad(output: BadOutput, prompt_length: int) -> str:
 
 def _chart(run: Examination, block: str) -> Iterator[RenderableType]:
     numbers = (Column(name, justify="right", no_wrap=True) for name in ("peak", "headroom"))
-    table = _table(Column("layer", overflow="fold"), *numbers, Column("", no_wrap=True))
+    table = new_table(Column("layer", overflow="fold"), *numbers, Column("", no_wrap=True))
     for layer in run.layers:
         table.add_row(plain(layer.name), *_headroom(layer, run.dtype_max, block))
     yield table
@@ -132,7 +132,7 @@ def _gain(run: Examination, scaled: Examination) -> Iterator[RenderableType]:
         yield from _probes([answer for answer in scaled.answers if answer.probe in failed])
         yield plain("")
     numbers = (Column(name, justify="right", no_wrap=True) for name in ("without it", "with it"))
-    table = _table(Column("headroom", overflow="fold"), *numbers)
+    table = new_table(Column("headroom", overflow="fold"), *numbers)
     before = {layer.name: _times(layer) for layer in run.layers}
     for layer in scaled.layers:
         table.add_row(plain(layer.name), before.get(layer.name, ""), _times(layer))
@@ -158,7 +158,7 @@ def _headroom(layer: Layer, dtype_max: float, block: str) -> tuple[str, str, Tex
 def _against(reference: Examination, comparisons: list[Comparison]) -> Iterator[RenderableType]:
     if reference.bad_weights or reference.missing_weights:
         yield from _weights(reference)
-    table = _table("probe", Column("result", overflow="fold"))
+    table = new_table("probe", Column("result", overflow="fold"))
     for comparison, answer in zip(comparisons, reference.answers, strict=True):
         has_tokens = answer.token_ids or comparison.parts_at is not None
         notes = [_parting(comparison) if has_tokens else "no tokens to compare"]
@@ -169,7 +169,7 @@ def _against(reference: Examination, comparisons: list[Comparison]) -> Iterator[
         if answer.first_bad_output:
             bad = _first_bad(answer.first_bad_output, answer.prompt_length)
             notes.append(f"the reference has its {bad}")
-        table.add_row(comparison.probe, plain("; ".join(notes)))
+        table.add_row(plain(comparison.probe), plain("; ".join(notes)))
     yield table
     yield from _peak(reference, "The reference's")
 
@@ -184,10 +184,6 @@ def _parting(comparison: Comparison) -> str:
     tie = ", a near tie" if comparison.near_tie else ""
     position = f"output position {comparison.parts_at}"
     return f"parts at {position}: {ours} where the reference has {theirs}{tie}"
-
-
-def _table(*columns: Column | str) -> Table:
-    return Table(*columns, box=None, pad_edge=False, header_style="dim")
 
 
 def _quoted(text: str) -> str:

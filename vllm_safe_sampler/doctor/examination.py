@@ -1,5 +1,6 @@
 """Starts an engine in this process, runs the probes, and gathers what every rank saw."""
 
+import argparse
 import asyncio
 import dataclasses
 from collections.abc import Callable, Iterable
@@ -10,11 +11,10 @@ from vllm.config import ModelConfig
 from vllm.outputs import PoolingRequestOutput, RequestOutput
 from vllm.usage.usage_lib import UsageContext
 from vllm.v1.engine.llm_engine import LLMEngine
-from vllm.v1.executor import Executor
 
 from vllm_safe_sampler.attach import releases
 from vllm_safe_sampler.contract.messages import wider_dtype
-from vllm_safe_sampler.doctor import arguments, pooling, probes
+from vllm_safe_sampler.doctor import arguments, engines, pooling
 from vllm_safe_sampler.doctor.comparison import loop_length
 from vllm_safe_sampler.doctor.rendering import Rendered, Renderer, parse_body
 from vllm_safe_sampler.doctor.results import (
@@ -36,7 +36,7 @@ T = TypeVar("T")
 
 def examine(job: Job, progress: Progress) -> Examination:
     args = arguments.parse(job.vllm_args)
-    engine_args = arguments.engine_args(args)
+    engine_args = arguments.traced_args(args)
     model = engine_args.model
     if job.against is not None:
         reference_args = arguments.reference_args(engine_args, job.against)
@@ -55,24 +55,19 @@ def examine(job: Job, progress: Progress) -> Examination:
     use_doctor_workers(config)
 
     progress(f"Loading {name} in {_name(config.model_config.dtype)}", None)
-    executor_class = Executor.get_class(config)
-    engine = LLMEngine(config, executor_class, log_stats=False, multiprocess_mode=False)
-    try:
+    with engines.started(config) as engine:
         progress("Scanning the weights", None)
         engine.collective_rpc("doctor_start")
-        tried = job.probes if job.is_reference else job.probes + _built_in(engine)
+        tried = job.probes if job.is_reference else job.probes + _built_in(engine, args)
         if pools:
             outputs = pooling.run(engine, tried, progress)
         else:
             outputs = asyncio.run(_run(engine, Renderer(engine, args), tried, job, progress))
         return _gather(engine, str(name), outputs, engine.collective_rpc("doctor_finish"), tried)
-    finally:
-        engine.engine_core.shutdown()
 
 
-def _built_in(engine: LLMEngine) -> list[Probe]:
-    on_cpu = engine.vllm_config.device_config.device_type == "cpu"
-    return probes.built_in(engine.get_tokenizer(), engine.model_config.max_model_len, on_cpu)
+def _built_in(engine: LLMEngine, args: argparse.Namespace) -> list[Probe]:
+    return engines.built_in_probes(engine) + engines.adapter_probes(engine, args)
 
 
 async def _run(
@@ -93,21 +88,14 @@ async def _run(
 def _generate(
     engine: LLMEngine, batch: list[Rendered], progress: Callable[[float], None]
 ) -> dict[str, RequestOutput]:
-    """Each request's output, under the id by which the workers know it."""
-    ids = {
-        request.name: engine.add_request(
-            request.name, request.prompt, request.params, lora_request=request.adapter
-        )
-        for request in batch
-    }
-    outputs: dict[str, RequestOutput] = {}
-    while engine.has_unfinished_requests():
-        num_steps = max(
-            (len(output.outputs[0].token_ids) for output in outputs.values()), default=0
-        )
-        progress(num_steps / max(request.params.max_tokens for request in batch))
-        outputs |= {output.request_id: output for output in engine.step()}
-    return {request_id: outputs[name] for name, request_id in ids.items()}
+    def on_step(outputs: list[RequestOutput]) -> None:
+        if outputs:
+            num_steps = max(len(output.outputs[0].token_ids) for output in outputs)
+            progress(num_steps / max(request.params.max_tokens for request in batch))
+
+    if batch:
+        progress(0)
+    return engines.complete(engine, batch, on_step)
 
 
 def _gather(

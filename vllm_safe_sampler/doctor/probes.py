@@ -25,6 +25,7 @@ _RARE_TOKENS = {
     "east asia": "今天天气很好。謝謝。こんにちは、カメラ。안녕하세요. Tiếng Việt 🙂🚀",
 }
 _QUESTION = "Translate 你好，世界 and «merci beaucoup», then explain both."  # noqa: RUF001
+_REPEATED = "one, two, three, four, five, six, "
 # The long prompt is made of these. One text repeated would invite the model to loop.
 _PARTS = (
     ("On day {},", "At mile {},", "After {} hours,", "In the year {},", "With {} coins left,"),
@@ -58,6 +59,23 @@ def built_in(tokenizer: "TokenizerLike", max_model_len: int, on_cpu: bool) -> li
     length = min(room, _LONGEST_ON_CPU if on_cpu else _LONGEST_ON_GPU)
     token_ids = tokenizer.encode(_prose(length))[:length]
     return [*short, *rare, Probe("long", _greedy(token_ids), max_tokens=_NEW_TOKENS_AFTER_LONG)]
+
+
+def for_adapter(name: str) -> Probe:
+    # The base model gets this prompt too, so a cache that mixes the two up will show.
+    body = _greedy(_SHORT["code"]) | {"model": name}
+    return Probe(f"adapter {name}", body, max_tokens=_NEW_TOKENS)
+
+
+def continuing(name: str, token_ids: list[int], max_model_len: int) -> Probe:
+    """Cut at the end, so that it still begins with what the prefix cache has."""
+    room = max(max_model_len // 2, max_model_len - _NEW_TOKENS)
+    return Probe(name, _greedy(token_ids[:room]), max_tokens=_NEW_TOKENS)
+
+
+def repeating(tokenizer: "TokenizerLike", max_model_len: int) -> Probe:
+    """Text that is easy to guess, so that even drafts by n-gram are accepted."""
+    return continuing("repeats", tokenizer.encode(_REPEATED * 4), max_model_len)
 
 
 def _greedy(prompt: str | list[int]) -> dict[str, Any]:

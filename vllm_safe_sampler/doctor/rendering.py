@@ -9,6 +9,7 @@ from vllm.entrypoints.serve.utils.api_utils import get_max_tokens
 from vllm.exceptions import VLLMClientError
 from vllm.inputs import EngineInput
 from vllm.lora.request import LoRARequest
+from vllm.pooling_params import PoolingParams
 from vllm.renderers.online_renderer import OnlineRenderer
 from vllm.sampling_params import RequestOutputKind, SamplingParams
 from vllm.v1.engine.llm_engine import LLMEngine
@@ -20,7 +21,7 @@ from vllm_safe_sampler.doctor.results import CannotRunError, Probe, describe
 class Rendered(NamedTuple):
     name: str
     prompt: EngineInput
-    params: SamplingParams
+    params: SamplingParams | PoolingParams
     adapter: LoRARequest | None
 
 

@@ -12,6 +12,10 @@ class CannotRunError(Exception):
     """The doctor has no diagnosis. The message tells the user why."""
 
 
+class EngineError(CannotRunError):
+    """An engine raised an error, or its process died."""
+
+
 def describe(error: Exception) -> str:
     """One of vLLM's errors as a plain message, without the dump that pydantic puts around it."""
     if callable(errors := getattr(error, "errors", None)):
@@ -35,6 +39,7 @@ class Job:
     probes: list[Probe]
     against: str | None = None
     is_reference: bool = False  # Run exactly these probes, and on the `against` side if any.
+    switched_off: tuple[str, ...] = ()  # Only for a run as served.
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,5 @@
 """Tries `--safe-float16` on the same probes, before the doctor recommends it."""
 
-import os
-
 from vllm_safe_sampler import settings
 from vllm_safe_sampler.doctor import isolation
 from vllm_safe_sampler.doctor.diagnosis import OUT_OF_RANGE, Diagnosis, has_low_headroom
@@ -17,10 +15,8 @@ def try_safe_float16(job: Job, diagnosis: Diagnosis, progress: Progress) -> Tria
         return None
     progress(f"Starting vLLM with {FLAG}", None)
     job = Job(job.vllm_args, examined.probes, is_reference=True)
-    os.environ[settings.FLOAT16] = "1"  # The examination's process inherits it.
     try:
-        return Trial(run=isolation.examine(job, progress))
+        with isolation.environment({settings.FLOAT16: "1"}):
+            return Trial(run=isolation.examine(job, progress))
     except CannotRunError as error:  # The diagnosis without it still stands.
         return Trial(refusal=str(error))
-    finally:
-        os.environ[settings.FLOAT16] = "0"  # With it on, there would have been no trial.
