@@ -139,7 +139,7 @@ def test_an_engine_that_dies_is_a_finding(model, tmp_path, monkeypatch):
     assert run.has_fault
     assert "prefix_cache" in run.on
     assert run.rounds[0].matches == 1  # What it had seen has outlived it.
-    assert advice.symptoms(run).startswith("the engine stopped: the engine was killed")
+    assert advice.symptoms(run).startswith("a crash: the engine was killed")
     assert advice.symptoms(run).endswith(str(log))
 
 

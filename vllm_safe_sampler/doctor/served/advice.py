@@ -57,7 +57,7 @@ def symptoms(run: Run) -> str:
     if not faults and Skip.NOT_FINITE in _skips(run.rounds):
         seen.append("NaN in an audit's replay")
     if run.crash:
-        seen.append(f"the engine stopped: {_one_line(run.crash)}")
+        seen.append(f"a crash: {_one_line(run.crash)}")
     return "; ".join(seen)
 
 

@@ -35,7 +35,7 @@ def _as_served(served: Served | None) -> Iterator[RenderableType]:
     if run.rounds:
         yield table
     if run.crash:
-        yield plain(f"the engine stopped: {run.crash}", "red")
+        yield plain(f"a crash: {run.crash}", "red")
     yield from (plain(f"not checked: {gap}", "yellow") for gap in served.unchecked)
 
 
