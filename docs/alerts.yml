@@ -20,7 +20,8 @@ groups:
         annotations:
           summary: "{{ $labels.instance }} keeps having one-off faults, as a dying GPU does"
 
-  # These can wait for office hours, and a client with a bad prompt or adapter can cause them.
+  # These can wait for office hours, and a client with a bad prompt or adapter can cause all but
+  # the last.
   - name: vllm-safe-sampler-tickets
     rules:
       - alert: SafeSamplerErrorRatio
@@ -50,3 +51,11 @@ groups:
           severity: ticket
         annotations:
           summary: "{{ $labels.instance }} has weights that are not finite, which its log names"
+
+      - alert: SafeSamplerAuditMismatch
+        # Only a sample is audited, so one mismatch stands for many wrong answers.
+        expr: increase(safe_sampler_audits_total{outcome="mismatch"}[1h]) > 0
+        labels:
+          severity: ticket
+        annotations:
+          summary: "{{ $labels.instance }} served output that a clean replay does not confirm"

@@ -48,3 +48,15 @@ tests:
         exp_alerts:
           - exp_labels: {instance: damaged, severity: ticket}
             exp_annotations: {summary: "damaged has weights that are not finite, which its log names"}
+
+  - interval: 1m
+    input_series:
+      - {series: 'safe_sampler_audits_total{instance="wrong", outcome="mismatch"}', values: 0x80 1x20}
+      - {series: 'safe_sampler_audits_total{instance="long ago", outcome="mismatch"}', values: 0x9 1x91}
+      - {series: 'safe_sampler_audits_total{instance="busy", outcome="skipped"}', values: 0+9x100}
+    alert_rule_test:
+      - alertname: SafeSamplerAuditMismatch
+        eval_time: 90m
+        exp_alerts:
+          - exp_labels: {instance: wrong, outcome: mismatch, severity: ticket}
+            exp_annotations: {summary: wrong served output that a clean replay does not confirm}

@@ -18,15 +18,15 @@ from vllm_safe_sampler.attach import hooks, table
 import vllm.sampling_params
 hooks.install(), hooks.install()
 layers = set()
-for need in table.GUARDS_NEEDS:
-    if need.hook and not need.setting:
-        owner = importlib.import_module(next(filter(importlib.util.find_spec, need.modules[::-1])))
-        function = getattr(getattr(owner, need.owner) if need.owner else owner, need.name, None)
-        count = 0
-        while function is not None:
-            count += getattr(function, "__globals__", None) is vars(hooks)
-            function = getattr(function, "__wrapped__", None)
-        layers.add(count)
+hooked = [need for need in table.GUARDS_NEEDS if need.hook and not need.setting]
+for need in hooked:
+    owner = importlib.import_module(next(filter(importlib.util.find_spec, need.modules[::-1])))
+    function = getattr(getattr(owner, need.owner) if need.owner else owner, need.name, None)
+    count = 0
+    while function is not None:
+        count += getattr(function, "__globals__", None) is vars(hooks)
+        function = getattr(function, "__wrapped__", None)
+    layers.add(count / sum(str(it) == str(need) for it in hooked))
 print("layers", layers)
 """
 
@@ -85,8 +85,8 @@ def test_a_hook_runs_under_the_policies_and_the_setting_of_its_entry(monkeypatch
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("policy", "layers"), [("repair", 1), ("off", 0)])
-def test_each_target_is_patched_once_and_under_off_not_at_all(policy, layers):
+@pytest.mark.parametrize(("policy", "layers"), [("repair", 1.0), ("off", 0.0)])
+def test_each_hook_is_applied_once_and_under_off_not_at_all(policy, layers):
     assert f"layers {{{layers}}}" in python("-c", COUNT_LAYERS, SAFE_SAMPLER_POLICY=policy)[1]
 
 

@@ -11,7 +11,7 @@ from vllm_safe_sampler import settings
 from vllm_safe_sampler.attach import releases, table
 
 PACKAGE = Path(vllm_safe_sampler.__file__).parent
-FOLDERS = ("contract", "engine", "frontend", "pooling", "worker")
+FOLDERS = ("audits", "contract", "engine", "frontend", "pooling", "worker")
 FILES = [path for folder in FOLDERS for path in sorted((PACKAGE / folder).rglob("*.py"))]
 DECLARED = {name for need in table.GUARDS_NEEDS for name in (need.owner, need.name)}
 

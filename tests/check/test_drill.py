@@ -80,6 +80,7 @@ def test_all_holds_in_private_on_two_ranks_with_tied_float16_weights(tiny_llama,
         "worker-extension-cls": "absent.Extension",
     }
     options = {"model": str(model), "tensor-parallel-size": 2, "dtype": "float16"}
+    options["safe-sampler-audit"] = "1%"
     config.write_text(yaml.safe_dump({**options, **of_production}))
 
     with drill(scratch, "--config", config, "--json", VLLM_API_KEY="secret") as process:
@@ -90,27 +91,33 @@ def test_all_holds_in_private_on_two_ranks_with_tied_float16_weights(tiny_llama,
         assert not ports & {port, 8000}
         report = json.loads(process.communicate()[0])
 
-    assert [check["outcome"] for check in report["checks"]] == ["held"] * len(FAULTS), report
+    assert [check["outcome"] for check in report["checks"]] == ["held"] * (len(FAULTS) + 1), report
+    assert "Its audit: mismatch" in report["checks"][0]["happened"]
     assert process.returncode == report["exit_code"] == 0
     assert (report["ranks_per_engine"], report["dtype"]) == (2, "float16")
     assert report["left_out"] == [f"--{name}" for name in of_production]
-    assert "try --dtype" in report["checks"][1]["happened"]
+    assert "try --dtype" in report["checks"][2]["happened"]
     assert_all_stop(started)
     assert not list(scratch.glob("drill-*"))
     assert checkpoint == {file: file.read_bytes() for file in model.iterdir()}
 
 
 def test_stock_breaks_every_promise_and_dies_of_the_last_fault(tiny_llama, scratch):
-    with drill(scratch, tiny_llama.path, "--safe-sampler-policy=off", "--json") as process:
+    flags = "--safe-sampler-policy=off", "--safe-sampler-audit=1", "--json"
+    with drill(scratch, tiny_llama.path, *flags) as process:
         report = json.loads(process.communicate()[0])
 
     assert process.returncode == 1, report
-    assert [check["outcome"] for check in report["checks"]] == ["broken"] * len(FAULTS), report
+    assert [check["outcome"] for check in report["checks"]] == ["broken"] * (len(FAULTS) + 1), (
+        report
+    )
     happened = {check["name"]: check["happened"] for check in report["checks"]}
     garbage = "HTTP 200 '</s></s></s></s></s></s>'"  # Token 0 is the maximum of a row of NaN.
     assert happened["one_off_nan"].count(garbage) == 2  # The second from the prefix cache.
     for name in "overflow", "all_tokens_banned", "every_answer_nan":
         assert happened[name].startswith(garbage)
+    assert "Its audit: none" in happened["wrong_kv"]
+    assert "in place of" in happened["wrong_kv"]  # From the prefix cache.
     assert happened["few_nan_weights"].startswith("HTTP 200")
     assert "/health is 200" in happened["every_answer_nan"]
     assert happened["too_many_allowed_ids"].endswith("The engine is dead.")

@@ -5,11 +5,13 @@ import base64
 import contextlib
 import json
 import uuid
+from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
 import httpx
+from prometheus_client.parser import text_string_to_metric_families
 
 from vllm_safe_sampler.check.results import DrillError, NotPlantedError
 
@@ -100,6 +102,22 @@ class Engine:
         with contextlib.suppress(httpx.TransportError):
             return self._http.get(route).status_code
         return None
+
+    def audits(self) -> Counter[str]:
+        """This engine's so far, by outcome. Empty if the server counts none."""
+        try:
+            families = text_string_to_metric_families(self._http.get("/metrics").text)
+        except httpx.TransportError as error:
+            raise DrillError(f"/metrics did not answer: {error}") from error
+        return Counter(
+            {
+                sample.labels["outcome"]: int(sample.value)
+                for family in families
+                for sample in family.samples
+                if sample.name == "safe_sampler_audits_total"
+                and sample.labels["engine"] == str(self.rank)
+            }
+        )
 
     @contextlib.contextmanager
     def fault(self, order: str, why_not: str, **arguments: Any) -> Iterator[list[Any]]:

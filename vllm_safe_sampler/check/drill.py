@@ -2,11 +2,13 @@
 
 import dataclasses
 import importlib.metadata
+import os
 import tempfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from vllm_safe_sampler import settings
+from vllm_safe_sampler.check.audits import AUDIT_FAULT
 from vllm_safe_sampler.check.client import Engine
 from vllm_safe_sampler.check.faults import FAULTS, Fault, Scene
 from vllm_safe_sampler.check.pooling import POOLING_FAULTS, PoolingScene
@@ -40,6 +42,8 @@ def run_drill(vllm_args: list[str], progress: Callable[[str], None]) -> Report:
 
 def _drill(vllm_args: list[str], log: Path, progress: Callable[[str], None]) -> Report:
     policy = settings.policy()
+    if settings.audits():
+        os.environ[settings.AUDIT] = "1"  # Or the spoiled request would hardly be picked.
     progress(f"Starting a private server, policy {policy}")
     with private_server(vllm_args, log) as (http, launch):
         engines = [Engine(http, rank) for rank in range(launch.num_engines)]
@@ -66,6 +70,8 @@ def plant_all(
     else:
         is_strict = settings.policy() == settings.Policy.STRICT
         scenes, faults = [Scene(engine, has_tokenizer, is_strict) for engine in engines], FAULTS
+        if settings.audits():  # First, before a fault has started canaries, which are audited too.
+            faults = AUDIT_FAULT, *faults
     checks = []
     for fault in faults:
         progress(f"Planting: {fault.title}")
