@@ -27,7 +27,7 @@ def test_speculation_with_processed_logprobs(tiny_llama, drafter, log):
         with counted(llm, match=3):
             generate(llm, ["a", "hello", TEXT[::-1]], 7, temperature=0.5, top_k=3, logprobs=0)
         assert_catches_a_wrong_prefix(llm, TEXT + TEXT[:8])
-    assert "it had speculative drafts" in log[0]
+    assert "it had speculative drafts" in log[-1]
 
 
 def test_images(tiny_llama, tmp_path):
@@ -67,7 +67,7 @@ def test_a_replay_does_not_trust_a_connectors_copy(tiny_llama, tmp_path, log):
             save_file({name: -kv for name, kv in load_file(file).items()}, file)
         with counted(llm, mismatch=1):
             generate(llm, TEXT)
-    assert "32 of its prompt tokens came from a cache" in log[0]
+    assert "32 of its prompt tokens came from a cache" in log[-1]
 
 
 def test_observe_counts_a_mismatch_and_evicts_nothing(tiny_llama):
