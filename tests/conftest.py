@@ -5,13 +5,16 @@ from pathlib import Path
 import pytest
 import torch
 
+from scripts.harness.engine_options import UNDER_GPU_CHECK
+
 QUICK_START = Path(__file__).parent / "support/quick_start"
-os.environ["PYTHONPATH"] = os.pathsep.join(
-    filter(None, [str(QUICK_START), os.getenv("PYTHONPATH")])
-)
-runpy.run_path(QUICK_START / "sitecustomize.py")
 
 if not torch.cuda.is_available():
+    # Not on a GPU, whose memory and graphs only a full garbage collection frees.
+    os.environ["PYTHONPATH"] = os.pathsep.join(
+        filter(None, [str(QUICK_START), os.getenv("PYTHONPATH")])
+    )
+    runpy.run_path(QUICK_START / "sitecustomize.py")
     os.environ["TRITON_INTERPRET"] = "1"
     os.environ["SAFE_SAMPLER_NO_GPU"] = "1"
 
@@ -26,6 +29,8 @@ def pytest_collection_modifyitems(items):
     for item in items:
         shares_server = item.path.parent.name == "server"
         item.add_marker(pytest.mark.xdist_group("server" if shares_server else item.path.stem))
+        if UNDER_GPU_CHECK and (mark := item.get_closest_marker("cpu_only")):
+            item.add_marker(pytest.mark.skip(*mark.args))
     items.sort(key=lambda item: [name not in item.path.parts for name in LONGEST])
 
 

@@ -6,7 +6,8 @@ import os
 import sys
 from unittest import mock
 
-from scripts.harness.server import ON_WORKERS
+from scripts.harness.engine_options import FOR_TESTS, as_keywords
+from scripts.harness.server import FAULTS, ON_WORKERS
 
 
 @contextlib.contextmanager
@@ -16,14 +17,16 @@ def engine(model, policy="repair", **options):
     # vLLM's CPU platform writes variables that would leak into later servers.
     with mock.patch.dict(os.environ, env):
         from vllm import LLM
+        from vllm.utils import gpu_sync_debug
         from vllm.v1.attention.selector import _cached_get_attn_backend
 
         from vllm_safe_sampler.attach import hooks
 
         hooks.arm()  # vLLM loads plugins once a process, and the first engine may have been `off`.
         _cached_get_attn_backend.cache_clear()  # Choosing it is what installs torch attention.
-        options = {"kv_cache_memory_bytes": 4 << 20, **options}
-        llm = LLM(model, worker_extension_cls="planted_faults.Faults", **options)
+        gpu_sync_debug._sync_check_enabled = False  # An earlier engine's would forbid the warm-up.
+        options = {"kv_cache_memory_bytes": 4 << 20, **as_keywords(FOR_TESTS), **options}
+        llm = LLM(model, worker_extension_cls=FAULTS, **options)
         try:
             yield llm
         finally:

@@ -15,12 +15,16 @@ import httpx
 import openai
 from prometheus_client.parser import text_string_to_metric_families
 
+from scripts.harness.engine_options import FOR_TESTS, UNDER_GPU_CHECK
+
 ON_WORKERS = str(Path(__file__).parent / "on_workers")
-OUR_COMMAND = (sys.executable, "-m", "vllm_safe_sampler.serve", "--no-gpu")
+NO_GPU = () if UNDER_GPU_CHECK else ("--no-gpu",)
+OUR_COMMAND = (sys.executable, "-m", "vllm_safe_sampler.serve", *NO_GPU)
 VLLM_COMMAND = (sys.executable, "-m", "vllm.entrypoints.cli.main", "serve")
 # As `vllm serve` does by default. A child then has to arm the package by itself.
 SPAWN = {"VLLM_WORKER_MULTIPROC_METHOD": "spawn"}
-WITH_FAULTS = ("--worker-extension-cls", "planted_faults.Faults")
+FAULTS = "faults_under_graphs.Faults" if UNDER_GPU_CHECK else "planted_faults.Faults"
+WITH_FAULTS = ("--worker-extension-cls", FAULTS)
 
 
 def python_path():
@@ -67,6 +71,7 @@ def serve(model, *args, command=OUR_COMMAND, env=None):
         **(env or {}),
     }
     command = [*command, model, "--served-model-name=tiny", "--host=127.0.0.1", f"--port={port}"]
+    command += FOR_TESTS
     with tempfile.TemporaryDirectory() as folder:
         log = Path(folder, "log")
         with (

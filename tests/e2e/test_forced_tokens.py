@@ -73,17 +73,18 @@ def test_tokens_forced_alike_share_the_draws(llm):
 
 
 def test_a_sampler_that_starts_with_a_softmax_finds_the_forced_token(llm):
+    from vllm.v1.sample.ops.topk_topp_sampler import flashinfer_sample
+
     # FlashInfer needs CUDA. Like it, the stand-in gives token 0 for a row of NaN.
     def from_softmax(logits, top_k, top_p):
         return logits.softmax(dim=-1).nan_to_num().argmax(dim=-1)
 
     (sampler,) = llm.collective_rpc(lambda worker: worker.model_runner.sampler)
     unfused = functools.partial(vllm_safe_sampler.SafeSampler.sample, sampler)
+    flashinfer = flashinfer_sample if sampler.use_flashinfer else from_softmax
     with (
         mock.patch.multiple(sampler, use_flashinfer=True, sample=unfused),
-        mock.patch(
-            "vllm.v1.worker.gpu.sample.sampler.flashinfer_sample", wraps=from_softmax
-        ) as used,
+        mock.patch("vllm.v1.worker.gpu.sample.sampler.flashinfer_sample", wraps=flashinfer) as used,
     ):
         (output,) = generate(llm, "hi", 1, temperature=1, top_p=0.9, **forcing(7, 8))
     assert used.called
@@ -98,6 +99,7 @@ def test_the_fused_step_draws_the_same_forced_tokens(llm):
     assert logprobs_of(unfused) == pytest.approx([-math.log(40)])
 
 
+@pytest.mark.cpu_only("it takes the CPU kernels away")
 def test_plain_torch_does_the_same_where_the_cpu_kernels_cannot_load(llm, monkeypatch, request):
     def answers():
         with fault(llm, "head", rows=[300]):

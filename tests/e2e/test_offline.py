@@ -140,7 +140,8 @@ def test_a_healed_faults_log_line_names_its_layer_position_and_rank(llm, log, de
     assert "dead row at output position 3, retrying" in line
     layer = line.partition("first not finite in ")[2].split()[0]
     assert str(depth) in layer.split(".")
-    assert "at output position 2, on rank 0 (cpu on " in line
+    device = "cuda:0" if torch.cuda.is_available() else "cpu"
+    assert f"at output position 2, on rank 0 ({device} on " in line
 
 
 def test_a_bad_token_is_found_in_a_long_prompt_whose_text_is_not_logged(llm, log):

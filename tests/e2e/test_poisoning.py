@@ -12,6 +12,7 @@ from scripts.harness.tiny import POISON
 pytestmark = pytest.mark.engine
 
 
+@pytest.mark.cpu_only("on a GPU, requests can end before any is preempted")
 def test_random_faults_under_mixed_traffic_change_no_reply(tiny_llama):
     counts = soak(tiny_llama, "repair", 16, 6, 6, "--attention-backend=TRITON_ATTN")
     assert counts["hit"] >= 2 and counts["preemptions"] > 0, counts

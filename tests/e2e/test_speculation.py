@@ -99,6 +99,7 @@ def test_a_stop_string_before_the_fault_in_one_step_is_no_failure(llm, tiny_llam
 
 
 @pytest.mark.parametrize("value", ["nan", 0])
+@pytest.mark.cpu_only("the drafter computes its logits inside a CUDA graph")
 def test_dead_draft_logits_do_not_change_the_distribution(llm, tiny_llama, value):
     # With top_k=1 the target's distribution is a point, so any disturbance shows.
     with fault(llm, "logit", token=list(range(VOCAB_SIZE)), value=value, draft=True):
@@ -106,6 +107,7 @@ def test_dead_draft_logits_do_not_change_the_distribution(llm, tiny_llama, value
     assert (output.token_ids, output.safe_sampler) == (tiny_llama.greedy("hello", 6), None)
 
 
+@pytest.mark.cpu_only("the drafter computes its logits inside a CUDA graph")
 def test_a_draft_that_poisons_the_target_does_not_fail_the_request(llm, tiny_llama):
     with fault(llm, "logit", token=tiny_llama.poison_id, value=1000, draft=True):
         (output,) = generate(llm, "hello", 10)

@@ -11,11 +11,32 @@ from safetensors.torch import load_file
 from vllm.distributed.weight_transfer.base import WeightTransferEngine
 from vllm.distributed.weight_transfer.factory import WeightTransferEngineFactory
 from vllm.model_executor.layers.attention import Attention
+from vllm.platforms import current_platform
+
+MAX_TOKENS_IN_A_STEP = 1 << 16
 
 
 def not_canaries(req_ids):
     """Their indices. An earlier failure's canary must not take a one-off that a test plants."""
     return [index for index, name in enumerate(req_ids) if "canary" not in name]
+
+
+def nan_marks(layer):
+    """One flag for each token of a step. The layer's next pass spoils those tokens' values.
+
+    The flags live on the device, so that a replayed CUDA graph reads them too.
+    """
+    if "nan_marks" not in vars(layer):
+        device = current_platform.device_type
+        marks = layer.nan_marks = torch.zeros(MAX_TOKENS_IN_A_STEP, dtype=torch.bool, device=device)
+
+        def forward(query, key, value, *args, **kwargs):
+            value.masked_fill_(marks[: value.shape[0]].view(-1, *[1] * (value.ndim - 1)), torch.nan)
+            marks.zero_()
+            return type(layer).forward(layer, query, key, value, *args, **kwargs)
+
+        layer.forward = forward
+    return layer.nan_marks
 
 
 class Faults:
@@ -107,33 +128,25 @@ class Faults:
     def plant_attention(self, steps=(), every=None, seed=0, depth=0):
         """Writes NaN into one token's values: in the given steps from now, or in 1 of `every`."""
         layers = self.model_runner.compilation_config.static_forward_context.values()
-        layer = [it for it in layers if isinstance(it, Attention)][depth]
-        runner, rng, step = self.model_runner, random.Random(seed), -1
-        prepare_inputs, batch = runner.prepare_inputs, None
+        marks = nan_marks([it for it in layers if isinstance(it, Attention)][depth])
+        runner, rng, calls = self.model_runner, random.Random(seed), itertools.count()
+        prepare_inputs = runner.prepare_inputs
 
-        def remember_batch(*args, **kwargs):
-            nonlocal batch
+        def mark_a_token(*args, **kwargs):
             batch = prepare_inputs(*args, **kwargs)
+            targets = not_canaries(batch.req_ids)
+            if targets and (next(calls) in steps or (every and rng.randrange(every) == 0)):
+                request = rng.choice(targets)
+                # An assignment would copy from the host, and wait for that.
+                marks[int(batch.query_start_loc_np[request])].fill_(True)
+                name = batch.req_ids[request]
+                # A fault that returns before the request has got further is no one-off.
+                again = name in self.struck and batch.is_prefilling_np[request]
+                self.struck.append(f"{name}-again" if again else name)
             return batch
 
-        def forward(query, key, value, *args, **kwargs):
-            nonlocal step, batch
-            # A dummy run has no batch.
-            if batch is not None and (targets := not_canaries(batch.req_ids)):
-                step += 1
-                if step in steps or (every and rng.randrange(every) == 0):
-                    request = rng.choice(targets)
-                    value[batch.query_start_loc_np[request]] = torch.nan
-                    name = batch.req_ids[request]
-                    # A fault that returns before the request has got further is no one-off.
-                    again = name in self.struck and batch.is_prefilling_np[request]
-                    self.struck.append(f"{name}-again" if again else name)
-            batch = None
-            return type(layer).forward(layer, query, key, value, *args, **kwargs)
-
-        runner.prepare_inputs, layer.forward = remember_batch, forward
-        self.undo_faults += [lambda: delattr(runner, "prepare_inputs")]
-        self.undo_faults += [lambda: delattr(layer, "forward")]
+        runner.prepare_inputs = mark_a_token
+        self.undo_faults.append(lambda: delattr(runner, "prepare_inputs"))
 
     def plant_logit(self, token, step=None, value="nan", draft=False):
         """Sets one logit of every row: in the given step from now, or in all."""

@@ -15,7 +15,9 @@ class SetLogits(LogitsProcessor):
         return "fill" in self.orders[req_idx]
 
     def apply(self, logits, ctx):
-        for row, slot in enumerate(ctx.expanded_idx_mapping.tolist()):
+        for slot in ctx.idx_mapping_np.tolist():
             if "fill" in (order := self.orders.get(slot, {})):
-                logits[row, order["start"] : order["stop"]] = float(order["fill"])
+                # Reading the slot's rows on the host would wait for the GPU.
+                rows = (ctx.expanded_idx_mapping == slot)[:, None]
+                logits[:, order["start"] : order["stop"]].masked_fill_(rows, float(order["fill"]))
         return logits

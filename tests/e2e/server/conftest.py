@@ -1,12 +1,13 @@
 """One plain `vllm serve`, which the entry point protects, for all of this folder's tests."""
 
+import contextlib
 import time
 
 import pytest
 
+from scripts.harness.engine_options import UNDER_GPU_CHECK
 from scripts.harness.server import SPAWN, VLLM_COMMAND, WITH_FAULTS, serve, wait_until
 from tests.support.releases import is_since
-from tests.support.spans import span_collector
 
 ERRORS = "safe_sampler_errors_total"
 
@@ -14,9 +15,8 @@ ERRORS = "safe_sampler_errors_total"
 @pytest.fixture(scope="package")
 def running(tiny_llama, tmp_path_factory):
     folder = tmp_path_factory.mktemp("server")
-    adapters = {name: tiny_llama.save_lora(folder / name, name) for name in ("0", "nan")}
     config = folder / "config.yaml"
-    config.write_text("max-num-batched-tokens: 32\nenable-lora: true\n")
+    config.write_text("max-num-batched-tokens: 32\n")
     args = [
         *WITH_FAULTS,
         *("--config", str(config)),
@@ -25,7 +25,6 @@ def running(tiny_llama, tmp_path_factory):
         *(["--logits-processors=set_logits:SetLogits"] if is_since("0.31") else []),
         *(["--enable-scale-out"] if is_since("0.30") else []),
         "--middleware=socket_route.SocketRoute",
-        *("--lora-modules", *(f"lora-{name}={path}" for name, path in adapters.items())),
     ]
     env = {
         **SPAWN,
@@ -34,8 +33,15 @@ def running(tiny_llama, tmp_path_factory):
         "OTEL_EXPORTER_OTLP_TRACES_PROTOCOL": "http/protobuf",
         "OTEL_BSP_SCHEDULE_DELAY": "200",
     }
-    with span_collector() as (url, traced_ids):
-        args.append(f"--otlp-traces-endpoint={url}")
+    with contextlib.ExitStack() as stack:
+        traced_ids = []
+        # A GPU's LoRA kernels refuse float32, and its machine need not have OpenTelemetry.
+        if not UNDER_GPU_CHECK:
+            from tests.support.spans import span_collector
+
+            url, traced_ids = stack.enter_context(span_collector())
+            adapters = [f"lora-{it}={tiny_llama.save_lora(folder / it, it)}" for it in ("0", "nan")]
+            args += [f"--otlp-traces-endpoint={url}", "--enable-lora", "--lora-modules", *adapters]
         with serve(tiny_llama.path, *args, command=VLLM_COMMAND, env=env) as server:
             server.traced_ids = traced_ids
             server.first_metrics = server.http.get("/metrics").text

@@ -46,6 +46,7 @@ def test_text_that_was_held_back_arrives_before_the_error(server, tiny_llama, ho
     ("status", "prompt", "params"),
     [(500, "hi" + POISON, {}), (400, "hi!", {"allowed_token_ids": [EOS], "min_tokens": 1})],
 )
+@pytest.mark.cpu_only("LoRA in float32")
 def test_a_failed_request_is_counted_traced_and_releases_its_adapter(
     server, status, prompt, params
 ):

@@ -114,6 +114,7 @@ def test_a_grammar_does_not_hide_a_dead_shard(server):
     wait_until(lambda: server.http.get("/health_generate").status_code == 200)
 
 
+@pytest.mark.cpu_only("LoRA in float32")
 def test_bad_adapter_fails_alone_and_is_named_in_the_log_only(server, tiny_llama):
     error = assert_fails(server, 500, "invalid_logits", "hello", model="lora-nan")
     assert "lora" not in error.message

@@ -15,7 +15,9 @@ pytestmark = pytest.mark.engine
         {"logprobs": 1},
         {"temperature": 0.9, "top_p": 0.9, "seed": 3, "repetition_penalty": 1.3, "logprobs": 1},
         {"structured_outputs": {"regex": "[a-m]{5}[0-9]{9}"}, "logprobs": 1},
-        {"model": "lora-0", "logprobs": 1},
+        pytest.param(
+            {"model": "lora-0", "logprobs": 1}, marks=pytest.mark.cpu_only("LoRA in float32")
+        ),
     ],
     ids=["greedy", "seeded", "grammar", "lora"],
 )
