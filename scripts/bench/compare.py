@@ -14,8 +14,8 @@ from bench.timing import race
 _DRAWS = 16
 
 
-def steps_for(rows: int, device: str) -> int:
-    return 1 if device == "interpreter" else -(-_DRAWS // rows)
+def steps_for(rows: int) -> int:
+    return -(-_DRAWS // rows)
 
 
 def compare(

@@ -1,8 +1,6 @@
 """The logits and sampling parameters that the sections share."""
 
-import sys
 from functools import cache
-from importlib.util import find_spec
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -50,12 +48,7 @@ def grid(device: str) -> list[tuple[int, int]]:
 
 
 def real_kinds(device: str) -> list[str]:
-    if device == "interpreter":
-        return []
-    if find_spec("transformers") is None:
-        print("No transformers here, so no real logits.", file=sys.stderr)
-        return []
-    return list(MODELS)
+    return [] if device == "interpreter" else list(MODELS)
 
 
 def make_logits(

@@ -1,9 +1,8 @@
-"""The samplers that ours is timed beside. None of them checks the logits."""
+"""The samplers that ours is timed beside on a CPU. None of them checks the logits."""
 
 from argparse import Namespace
 from collections.abc import Callable
 from functools import partial
-from importlib.util import find_spec
 from typing import Any
 
 import torch
@@ -17,14 +16,7 @@ Peer = Callable[[int], Any]
 
 def peers(batches: list[torch.Tensor], settings: dict, options: Namespace) -> dict[str, Peer]:
     greedy = settings["temperature"] == 0
-    if options.device != "cpu":
-        from scripts.harness.stock_kernels import stock_sampler
-
-        stock = stock_sampler(make_params(batches[0], **settings), batches[0].shape[1])
-        samplers = {"vLLM, Triton": stock}
-        if options.device == "cuda" and not greedy and find_spec("flashinfer"):
-            samplers["FlashInfer"] = partial(_flashinfer, **settings)
-    elif greedy:
+    if greedy:
         samplers = {"torch.argmax": partial(torch.argmax, dim=-1)}
     else:
         samplers = {
@@ -35,7 +27,7 @@ def peers(batches: list[torch.Tensor], settings: dict, options: Namespace) -> di
         name: lambda step, sampler=sampler: sampler(batches[step])
         for name, sampler in samplers.items()
     }
-    if options.llama and options.device == "cpu" and not greedy:
+    if options.llama and not greedy:
         found["llama.cpp"] = llama_chain(options.llama, batches, **settings)
     return found
 
@@ -69,16 +61,3 @@ def _multinomial(temperature: float, top_k: int = 0, top_p: float = 1) -> Callab
         return torch.multinomial(logits.softmax(dim=-1), 1)
 
     return sample
-
-
-def _flashinfer(
-    logits: torch.Tensor, temperature: float, top_k: int = 0, top_p: float = 1
-) -> torch.Tensor:
-    from flashinfer import sampling
-
-    logits = logits.to(torch.float32, copy=True).div_(temperature)
-    if top_k:
-        return sampling.top_k_top_p_sampling_from_logits(logits, top_k, top_p)
-    if top_p < 1:
-        return sampling.top_p_sampling_from_probs(logits.softmax(dim=-1), top_p)
-    return sampling.sampling_from_logits(logits)

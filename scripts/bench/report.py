@@ -22,6 +22,17 @@ class Table:
     note: str = ""
     points: list[Point] = field(default_factory=list)
     key_rows: set[str] = field(default_factory=set)  # The labels that the docs show, if not all.
+    targets_met: list[bool] = field(default_factory=list)
+
+    def target(self, text: str, is_met: bool) -> str:
+        """Counts a target, and returns its cell."""
+        self.targets_met.append(is_met)
+        return f"{text}: {'met' if is_met else 'MISSED'}"
+
+    def without_figures(self) -> "Table":
+        """For a rehearsal, whose times would be taken for measurements."""
+        rows = [[label, *["-"] * len(cells)] for label, *cells in self.rows]
+        return replace(self, rows=rows)
 
     def for_the_docs(self) -> "Table":
         rows = [row for row in self.rows if row[0] in self.key_rows]

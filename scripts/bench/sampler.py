@@ -1,6 +1,5 @@
-"""`SafeSampler` inside a running engine. On a GPU, beside stock's `Sampler` on the same step."""
+"""`SafeSampler` inside a running engine."""
 
-import copy
 import os
 from argparse import Namespace
 from collections.abc import Iterator
@@ -11,15 +10,13 @@ from bench.engine import BATCHES, CASES, MODEL, in_confined_process
 from bench.report import Table, duration
 from bench.timing import race
 
-_COLUMNS = ["Fused step", "`SafeSampler.sample`", "`SafeSampler.__call__`", "Stock `__call__`"]
+_COLUMNS = ["Fused step", "`SafeSampler.sample`", "`SafeSampler.__call__`"]
 
 
 def run(options: Namespace) -> Iterator[Table]:
     results = in_confined_process(measure, options.device)
     rows = [[case, *map(duration, best)] for case, best in results.items()]
-    yield Table(
-        "The sampler on one step of SmolLM2-135M", ["Requests", *_COLUMNS][: len(rows[0])], rows
-    )
+    yield Table("The sampler on one step of SmolLM2-135M", ["Requests", *_COLUMNS], rows)
 
 
 def measure() -> dict[str, list[float]]:
@@ -44,12 +41,8 @@ def measure() -> dict[str, list[float]]:
 
 
 def _race(call: Any, sampler: Any, logits: Any, batch: Any) -> list[float]:
-    from vllm.v1.worker.gpu.sample.sampler import Sampler
-
     from vllm_safe_sampler.sampling import kernels
 
-    stock = copy.copy(sampler)
-    stock.__class__, stock.compute_nans = Sampler, False
     # One ordinary call shows what the inner two are given.
     with (
         mock.patch.object(sampler, "sample", wraps=sampler.sample) as sample,
@@ -63,6 +56,4 @@ def _race(call: Any, sampler: Any, logits: Any, batch: Any) -> list[float]:
         "sample": lambda _: (sampler.sample(*sample_args, **sample_options), sampler.end_step()),
         "ours": lambda _: call(sampler, logits, batch),
     }
-    if logits.is_cuda:  # Elsewhere this would time Triton's interpreter.
-        calls["stock"] = lambda _: stock(logits, batch)
     return list(race(calls, logits.device.type).values())
