@@ -39,7 +39,7 @@ GUARD_FAULT_TESTS = {
     "KV cache": ["tests/e2e/test_poisoning.py"],
 }
 KERNEL_TESTS = ["tests/sampling", "--ignore=tests/sampling/test_gpu_compilation.py"]
-# Few rows and few compilations, but every branch of every kernel.
+# Faulty rows, views and every filter, on few rows: a sanitized kernel is many times slower.
 SANITIZED = (
     "faults_add_up or views_are_repaired or judged_and_repaired or flat_rows_follow "
     "or ties_and_masks or recheck_recentres or recheck_leaves"
@@ -58,7 +58,9 @@ class Plan:
 
 
 def kernels(plan: Plan) -> list[Step]:
-    tests = [*KERNEL_TESTS, "tests/library/test_standalone.py", "-k", "gpu"]
+    # Those left out put a faulty kernel in place of the GPU's, and log what it gets wrong.
+    chosen = "gpu and not is_caught and not failed_launch"
+    tests = [*KERNEL_TESTS, "tests/library/test_standalone.py", "-k", chosen]
     # P shows what passing tests print: how many tokens differ from stock's.
     options = ["-rfEsP", f"-n{plan.jobs}", "--dist=worksteal"]
     return [Step("tests", [*PYTEST, *tests, *options], TESTS_PASSED)]
