@@ -60,7 +60,7 @@ class Plan:
 def kernels(plan: Plan) -> list[Step]:
     # Those left out put a faulty kernel in place of the GPU's, and log what it gets wrong.
     chosen = "gpu and not is_caught and not failed_launch"
-    tests = [*KERNEL_TESTS, "tests/library/test_standalone.py", "-k", chosen]
+    tests = [*KERNEL_TESTS, "tests/library", "-k", chosen]
     # P shows what passing tests print: how many tokens differ from stock's.
     options = ["-rfEsP", f"-n{plan.jobs}", "--dist=worksteal"]
     return [Step("tests", [*PYTEST, *tests, *options], TESTS_PASSED)]
