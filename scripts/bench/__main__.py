@@ -16,7 +16,7 @@ from scripts.harness.engine_options import split_off
 DEFAULT_SECTIONS = ["guard", "greedy", "sampling", "standalone"]
 # These start an engine or take many minutes.
 SECTIONS = [*DEFAULT_SECTIONS, "library", "exactness", "sampler", "overhead", "upkeep"]
-SECTIONS += ["float16_accuracy", "float16_cost"]
+SECTIONS += ["float16_accuracy", "float16_cost", "launch"]
 CPU_ONLY = ["greedy", "sampling", "sampler"]
 GPU_ONLY = ["step", "throughput"]
 SECTIONS += GPU_ONLY
