@@ -66,6 +66,7 @@ def dummy_engine(
         "VLLM_WORKER_MULTIPROC_METHOD": "fork",  # As on a GPU, also in a rehearsal.
         settings.NO_GPU: str(int(options.device != "cuda")),
         settings.POLICY: settings.Policy.REPAIR.value,
+        settings.AUDIT: "0",
         settings.FLOAT16: "0",
         **variables,
     }

@@ -77,6 +77,7 @@ def _variables(plan: Plan) -> dict[str, str]:
     return {
         **engine_options.OFFLINE,
         settings.POLICY: settings.Policy.REPAIR.value,
+        settings.AUDIT: "0",
         settings.FLOAT16: "0",
         settings.FUSED_GPU: "0",
         settings.NO_GPU: on_cpu,
@@ -113,7 +114,7 @@ def _parse(arguments: list[str]) -> tuple[argparse.Namespace, Plan]:
     parser.add_argument(
         "--jobs",
         type=int,
-        default=max(1, min(10, len(os.sched_getaffinity(0)) * 2 // 3)),
+        default=max(1, min(12, len(os.sched_getaffinity(0)) * 3 // 4)),
         help="how many tests share the GPU at once (default here: %(default)s)",
     )
     parser.add_argument("--rehearse", action="store_true", help="on the CPU, measuring nothing")

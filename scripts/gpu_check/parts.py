@@ -33,8 +33,10 @@ FAULT_TESTS = {
     "as stock": ["tests/e2e/test_modes.py", "-k", "(stock_tokens and default) or overflow"],
     "forced tokens": ["tests/e2e/test_forced_tokens.py"],
 }
-# These test what is the same with either sampler.
-GUARD_FAULT_TESTS = {
+# These choose their own sampler, or test what is the same with either.
+TESTS_RUN_ONCE = {
+    "contract": ["tests/e2e/test_triton_path.py", "-k", "TestContract"],
+    "fallbacks": ["tests/e2e/test_triton_path.py", "-k", "not TestContract"],
     "speculation": ["tests/e2e/test_speculation.py"],
     "KV cache": ["tests/e2e/test_poisoning.py"],
 }
@@ -80,10 +82,11 @@ def faults(plan: Plan) -> list[Step]:
     options = shlex.join([*TINY_ENGINE, graphs, "--dtype=float32", *plan.engine_options])
     # The tests expect transformers' float32 answers, and Triton's attention would use TF32.
     variables = NO_WAITING | {"TRITON_F32_DEFAULT": "ieee", engine_options.VARIABLE: options}
+    runs = [(name, tests, {}) for name, tests in TESTS_RUN_ONCE.items()]
+    for sampler in plan.samplers:
+        runs += [(f"{it}, {sampler}", FAULT_TESTS[it], SAMPLERS[sampler]) for it in FAULT_TESTS]
     return [
-        Step(f"{name}, {sampler}", [*PYTEST, *tests], TESTS_PASSED, SAMPLERS[sampler] | variables)
-        for sampler in plan.samplers
-        for name, tests in (FAULT_TESTS | (GUARD_FAULT_TESTS if sampler == "guard" else {})).items()
+        Step(name, [*PYTEST, *tests], TESTS_PASSED, own | variables) for name, tests, own in runs
     ]
 
 
