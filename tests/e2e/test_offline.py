@@ -38,6 +38,7 @@ def test_failures_are_returned_beside_good_outputs_and_counted(llm, tiny_llama):
             "invalid_output": 0,
         },
         "repairs": 0,
+        "audits": {"match": 0, "mismatch": 0, "skipped": 0},
         "weight_findings": [
             "rank 0, the model: model.embed_tokens.weight: "
             f"64 NaN in token id {tiny_llama.poison_id}"
