@@ -16,7 +16,7 @@ from scripts.harness.engine_options import split_off
 DEFAULT_SECTIONS = ["guard", "greedy", "sampling", "standalone"]
 # These start an engine or take many minutes.
 SECTIONS = [*DEFAULT_SECTIONS, "library", "exactness", "sampler", "overhead", "upkeep"]
-SECTIONS += ["float16_accuracy", "float16_cost", "launch"]
+SECTIONS += ["float16_accuracy", "float16_cost", "launch", "audits"]
 CPU_ONLY = ["greedy", "sampling", "sampler"]
 GPU_ONLY = ["step", "throughput"]
 SECTIONS += GPU_ONLY
@@ -83,7 +83,7 @@ def main() -> None:
         torch.manual_seed(0)
         texts = []
         for table in import_module(f"bench.{name}").run(options):
-            if is_rehearsal and name in GPU_ONLY:
+            if is_rehearsal and name in [*GPU_ONLY, "audits"]:
                 table = table.without_figures()
             targets_met += table.targets_met
             texts.append(markdown(table.for_the_docs()))

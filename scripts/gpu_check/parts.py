@@ -33,12 +33,14 @@ FAULT_TESTS = {
     "as stock": ["tests/e2e/test_modes.py", "-k", "(stock_tokens and default) or overflow"],
     "forced tokens": ["tests/e2e/test_forced_tokens.py"],
 }
+AUDIT_TESTS = "corrupt_rollouts or speculation"
 # These choose their own sampler, or test what is the same with either.
 TESTS_RUN_ONCE = {
     "contract": ["tests/e2e/test_triton_path.py", "-k", "TestContract"],
     "fallbacks": ["tests/e2e/test_triton_path.py", "-k", "not TestContract"],
     "speculation": ["tests/e2e/test_speculation.py"],
     "KV cache": ["tests/e2e/test_poisoning.py"],
+    "audits": ["tests/audits/test_offline.py", "tests/audits/test_modes.py", "-k", AUDIT_TESTS],
 }
 KERNEL_TESTS = ["tests/sampling", "--ignore=tests/sampling/test_gpu_compilation.py"]
 # Faulty rows, views and every filter, on few rows: a sanitized kernel is many times slower.
@@ -69,7 +71,8 @@ def kernels(plan: Plan) -> list[Step]:
 
 
 def drill(plan: Plan) -> list[Step]:
-    command = [sys.executable, "-m", "scripts.gpu_check.drill", *TINY_ENGINE, *plan.engine_options]
+    command = [sys.executable, "-m", "scripts.gpu_check.drill", "--safe-sampler-audit=1"]
+    command += [*TINY_ENGINE, *plan.engine_options]
     return [
         Step(sampler, command, r"^(\d+ held.*)\.$", SAMPLERS[sampler] | NO_WAITING)
         for sampler in plan.samplers

@@ -1,4 +1,4 @@
-"""Audits behind HTTP, on two pipeline stages, and as Prometheus shows them."""
+"""Audits behind HTTP, on two pipeline stages of two ranks each, and as Prometheus shows them."""
 
 import pytest
 
@@ -12,7 +12,7 @@ pytestmark = pytest.mark.engine
 
 @pytest.fixture(scope="module")
 def server(tiny_llama):
-    options = "--safe-sampler-audit=100%", "--pipeline-parallel-size=2", *WITH_BLOCK_FAULTS
+    options = "--safe-sampler-audit=100%", "-pp=2", "-tp=2", *WITH_BLOCK_FAULTS
     with serve(tiny_llama.path, *options) as server, server.fault("blocks"):
         assert audited(server, [body(TEXT[::-1])]) == {"match": 1}
         yield server

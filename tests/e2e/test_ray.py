@@ -57,7 +57,13 @@ def test_pipeline_parallel(cluster, tiny_llama):
 
 
 def test_data_parallel_with_two_api_servers(cluster, tiny_llama):
-    args = (*WITH_FAULTS, "-dp=2", "--data-parallel-backend=ray", "--api-server-count=2")
+    args = (
+        *WITH_FAULTS,
+        "--safe-sampler-audit=1",
+        "-dp=2",
+        "--data-parallel-backend=ray",
+        "--api-server-count=2",
+    )
     with serve(tiny_llama.path, *args, "--safe-sampler-policy=strict", env=cluster) as server:
 
         def post(rank, prompt):
@@ -70,6 +76,18 @@ def test_data_parallel_with_two_api_servers(cluster, tiny_llama):
             return server.http.get("/health_generate", headers={"Connection": "close"})
 
         wait_until(lambda: server.log.count("Application startup complete") == 2, 120)
+        # Each API server takes some of an engine's audits, and their counts add up.
+        for i in range(4):
+            headers = {"X-data-parallel-rank": str(i % 2), "Connection": "close"}
+            server.http.post(
+                "/v1/completions", json={"prompt": "hi", "max_tokens": 2}, headers=headers
+            )
+
+        def matches(engine):
+            server.http.get("/metrics", headers={"Connection": "close"})
+            return server.metric("safe_sampler_audits_total", outcome="match", engine=engine)
+
+        wait_until(lambda: [matches("0"), matches("1")] == [2, 2], 60)
         assert [post(i % 2, "hi").status_code for i in range(10)] == [400] * 10
         for engine in "01":
             labels = {"error": "no_allowed_token", "engine": engine}

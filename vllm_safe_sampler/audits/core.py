@@ -65,6 +65,7 @@ class AuditingEngineCore(SafeEngineCore):
 
     # vLLM refuses this while any request holds a block.
     reset_prefix_cache = _after_cancelling(EngineCore.reset_prefix_cache)
+    reset_encoder_cache = _after_cancelling(EngineCore.reset_encoder_cache)  # A rerun may need it.
     add_lora = _after_cancelling(EngineCore.add_lora)  # Another adapter may have to make room.
     remove_lora = _after_cancelling(EngineCore.remove_lora)
 

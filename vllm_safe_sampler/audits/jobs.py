@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import random
-import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -145,7 +144,10 @@ def _unless_finite(scores: np.ndarray) -> Skip | None:
 
 
 class JobMaker:
-    def __init__(self, model_config: ModelConfig, get_block_hasher: Callable[[], Any]) -> None:
+    def __init__(
+        self, model_config: ModelConfig, get_block_hasher: Callable[[], Any], rng: random.Random
+    ) -> None:
+        self._rng = rng
         self._model_config, self._get_block_hasher = model_config, get_block_hasher
 
     def replay(self, case: Case) -> Rerun:
@@ -179,7 +181,7 @@ class JobMaker:
         params = SamplingParams(max_tokens=max_tokens, seed=seed, skip_reading_prefix_cache=True)
         if self._model_config.return_sampling_mask:  # Which takes memory for top-k tokens a row.
             params.top_k = 50
-        name = f"safe-sampler-audit-{uuid.uuid4().hex}"
+        name = f"safe-sampler-audit-{self._rng.getrandbits(128):x}"
         # With a salt of its own, no client is ever served from its blocks.
         inputs |= {"cache_salt": name, "block_hasher": self._get_block_hasher()}
         return Request(name, prompt, params, None, priority=_LOWEST_PRIORITY, **inputs)

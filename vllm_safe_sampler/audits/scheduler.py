@@ -43,7 +43,7 @@ class AuditingScheduler(Scheduler):
         self._lottery = random.Random(0) if backend == "external_launcher" else random.Random()
         model = self.vllm_config.model_config
         noise = Noise(torch.finfo(model.dtype).eps)
-        self._examiner = Examiner(JobMaker(model, get_block_hasher), noise)
+        self._examiner = Examiner(JobMaker(model, get_block_hasher, self._lottery), noise)
         self._pacer = Pacer(self)
         self.aftermath = Aftermath(self.kv_cache_manager)
         self._recordings: dict[str, Recording] = {}  # Of clients' requests.

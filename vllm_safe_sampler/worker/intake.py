@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from typing_extensions import override
 from vllm.sampling_params import SamplingParams
+from vllm.utils.gpu_sync_debug import gpu_sync_allowed
 from vllm.v1.worker.gpu.buffer_utils import StagedWriteTensor
 from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 
@@ -92,7 +93,8 @@ class ContainingRunner(GPUModelRunner):
             self.sampler.apply_staged_writes()
         # vLLM takes turns with a few host buffers, which queued kernels may still have to read.
         if self.device.type != "cpu":
-            torch.accelerator.synchronize()
+            with gpu_sync_allowed():
+                torch.accelerator.synchronize()
 
 
 def _staged_tables(owner: object, depth: int) -> Iterator[StagedWriteTensor]:

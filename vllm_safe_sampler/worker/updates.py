@@ -6,6 +6,7 @@ import functools
 from typing import TYPE_CHECKING, Any
 
 from typing_extensions import override
+from vllm.utils.gpu_sync_debug import gpu_sync_allowed
 from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 from vllm.v1.worker.gpu_worker import Worker
 
@@ -114,10 +115,11 @@ class ScanningRunner(GPUModelRunner):
         """vLLM calls this in every step."""
         if self.findings.has_changed and scheduler_output.total_num_scheduled_tokens:
             # Most trainers stop all requests for an update, so the first new one marks its end.
-            if self.req_states.req_id_to_index:
-                self.findings.scan_if_due()
-            else:
-                self.findings.scan()
+            with gpu_sync_allowed():  # Or VLLM_GPU_SYNC_CHECK would kill the engine for this wait.
+                if self.req_states.req_id_to_index:
+                    self.findings.scan_if_due()
+                else:
+                    self.findings.scan()
         super().add_requests(scheduler_output)
 
     def _watch_models(self) -> None:
