@@ -97,7 +97,7 @@ def test_outputs_from_before_a_weight_update_are_skipped(llm, tiny_llama):
 
 def test_bad_input_is_refused_by_name_and_the_engine_lives(llm):
     good = rollouts(llm, TEXT, max_tokens=2)
-    with pytest.raises(ValueError, match="logprobs=0"):
+    with pytest.raises(ValueError, match="set `logprobs`"):
         audit(llm, rollouts(llm, TEXT, max_tokens=2, logprobs=None))
     with pytest.raises(TypeError, match="not CompletionOutput"):
         audit(llm, good[0].outputs)

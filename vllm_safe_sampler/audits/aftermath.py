@@ -28,7 +28,10 @@ class Aftermath:
         self.count(audit)
         if audit.outcome != Outcome.MISMATCH:
             return
-        notes = [case.in_play] if case.in_play else []
+        notes = [
+            f"{case.num_cached_tokens} of its prompt tokens came from a cache, and it "
+            f"{'had' if case.had_drafts else 'had no'} speculative drafts"
+        ]
         if self._manager.enable_caching and not settings.only_observes():
             notes.append(f"{self._evict_prefix(case.request)} cached blocks were evicted")
         event = f"audit mismatch from output position {audit.position}, by {audit.gap:.2g} nats"

@@ -106,8 +106,14 @@ class AuditingEngineCore(SafeEngineCore):
             if rollout.adapter and rollout.adapter.lora_int_id not in loaded_adapters:
                 reason = Skip.WEIGHTS
             elif can_replay(request, self.vllm_config):
-                scores = np.array(rollout.token_ids), np.array(rollout.scores, np.float32)
-                scale = Scale(rollout.temperature, rollout.is_logits)
-                return Case(request, *scores, rollout.began_at, scale)
+                return Case(
+                    request,
+                    np.array(rollout.token_ids),
+                    np.array(rollout.scores, np.float32),
+                    rollout.began_at,
+                    rollout.num_cached_tokens,
+                    had_drafts=self.vllm_config.speculative_config is not None,
+                    scale=Scale(rollout.temperature, rollout.is_logits),
+                )
         self.scheduler.aftermath.count(skipped(reason))
         return skipped(reason)

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import math
 import random
 from abc import ABC, abstractmethod
+from array import array
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
@@ -30,8 +32,10 @@ class Case:
     token_ids: np.ndarray  # [output position, tokens]
     scores: np.ndarray
     began_at: float  # If the weights have changed after this time, a rerun proves nothing.
+    # For the log: what it was served with, and a rerun is not.
+    num_cached_tokens: int
+    had_drafts: bool
     scale: Scale = field(default_factory=Scale)
-    in_play: str = ""  # For the log: what the served request used and a rerun does not.
 
 
 class Job(ABC):
@@ -64,15 +68,15 @@ class Recording(Job):
     def __init__(self, request: Request, num_cached_tokens: int = 0) -> None:
         super().__init__(request)
         self._order = Order(self.adapter_id)
-        self._steps: list[Scores] = []
-        self._length = 0
+        self._token_ids, self._values = array("i"), array("f")  # An array a step would be larger.
+        self._length, self._began_at = 0, math.inf
         self._num_cached_tokens, self._had_drafts = num_cached_tokens, False
 
     @property
     def failure(self) -> Skip | None:
-        if self.skip or not self._steps:  # It was cancelled, or failed, before its first token.
+        if self.skip or not self._length:  # It was cancelled, or failed, before its first token.
             return self.skip or Skip.UNSUPPORTED
-        return _unless_finite(np.concatenate([step.values for step in self._steps]))
+        return _unless_finite(np.asarray(self._values))
 
     def order(self, num_scheduled: int, has_drafts: bool) -> Order | None:
         self._had_drafts |= has_drafts
@@ -80,22 +84,23 @@ class Recording(Job):
 
     def take(self, scores: Scores | None) -> None:
         # The other rows were rejected drafts, came after a stop, or were withheld by the guard.
-        if num_new := self.request.num_output_tokens - self._length:
+        num_new = self.request.num_output_tokens - self._length
+        if scores is None:
+            self.skip = Skip.UNSUPPORTED
+        else:
+            self._token_ids.extend(scores.token_ids[:num_new].ravel().tolist())
+            self._values.extend(scores.values[:num_new].ravel().tolist())
             self._length += num_new
-            if scores is None:
-                self.skip = Skip.UNSUPPORTED
-            else:
-                ids, values = scores.token_ids[:num_new], scores.values[:num_new]
-                self._steps.append(Scores(ids, values, scores.weights_changed_at))
+            self._began_at = min(self._began_at, scores.weights_changed_at)
 
     def case(self) -> Case:
         return Case(
             self.request,
-            np.concatenate([step.token_ids for step in self._steps]),
-            np.concatenate([step.values for step in self._steps]),
-            began_at=self._steps[0].weights_changed_at,
-            in_play=f"{self._num_cached_tokens} of its prompt tokens came from a cache, and it "
-            f"{'had' if self._had_drafts else 'had no'} speculative drafts",
+            np.array(self._token_ids, np.int64).reshape(self._length, -1),
+            np.array(self._values).reshape(self._length, -1),
+            self._began_at,
+            self._num_cached_tokens,
+            self._had_drafts,
         )
 
 

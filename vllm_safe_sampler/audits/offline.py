@@ -67,7 +67,7 @@ def _rollout(
     if not tokens:
         return None
     if completion.logprobs is None:
-        raise ValueError("Only outputs with logprobs can be audited: sample with `logprobs=0` up.")
+        raise ValueError("Only outputs with logprobs can be audited: set `logprobs` to 0 or more.")
     if len(completion.logprobs) != len(tokens):
         raise ValueError(
             f"Request {output.request_id!r} has {len(tokens)} tokens, "
@@ -92,6 +92,7 @@ def _rollout(
         [[score for _, score in row] for row in rows],
         output.lora_request,
         source["cache_salt"],
+        output.num_cached_tokens or 0,
         source["began_at"],
         *scale,
     )

@@ -24,6 +24,7 @@ class Rollout(msgspec.Struct):
     scores: list[list[float]]
     adapter: LoRARequest | None
     cache_salt: str | None
+    num_cached_tokens: int
     began_at: float
     temperature: float
     is_logits: bool

@@ -141,7 +141,8 @@ class AuditingScheduler(Scheduler):
                     orders[req_id] = order
                 if req_id in self._own_jobs:  # So that vLLM reuses its blocks before any other.
                     held = self.kv_cache_manager.get_block_ids(req_id)
-                    kv_cache.evict_blocks(self.kv_cache_manager, list(map(set, held)))
+                    newest = [set(block_ids[-num_scheduled - 2 :]) for block_ids in held]
+                    kv_cache.evict_blocks(self.kv_cache_manager, newest)
         vars(output)[ORDERS] = orders
 
     def _move_on(self) -> None:
