@@ -1,5 +1,6 @@
 """Sends clean and spoiled requests to a real server that audits all of them, and counts."""
 
+import json
 import random
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
@@ -30,7 +31,7 @@ def audited(server, bodies, seconds=600):
     return outcomes(server) - before
 
 
-def trial(model, num_clean, num_faults, *server_args, seed=0, one_layer=False, progress=print):
+def trial(model, num_clean, num_faults, *server_args, seed=0, jitter=False, progress=print):
     """Rounds of clean requests take turns with rounds of spoiled ones, so that each is counted."""
     from transformers import AutoConfig
 
@@ -39,7 +40,9 @@ def trial(model, num_clean, num_faults, *server_args, seed=0, one_layer=False, p
     clean, spoiled = Counter(), {kind: Counter() for kind in KINDS}
     num_rounds = -(-num_clean // AT_ONCE)
     with serve(model, *options, *server_args) as server:
-        with server.fault("blocks", seed=seed, one_layer=one_layer) as struck:
+        if jitter:
+            server.rpc("plant", json.dumps({"kind": "jitter"}))
+        with server.fault("blocks", seed=seed) as struck:
             for round in range(num_rounds):
                 count = min(AT_ONCE, num_clean - round * AT_ONCE)
                 clean += audited(

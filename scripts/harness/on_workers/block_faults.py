@@ -12,7 +12,17 @@ _ASKS = re.compile(rf"block-({'|'.join(KINDS)})")
 
 
 class BlockFaults(Faults):
-    def plant_blocks(self, seed=0, one_layer=False):
+    def plant_jitter(self):
+        """No fault: a GPU's kernels round by the batch, where a CPU's always round alike."""
+
+        def flip_last_bits(layer, inputs, output):
+            flipped = (output.view(torch.int16) ^ 1).view(output.dtype)
+            return torch.where(torch.rand(output.shape) < 0.01, flipped, output)
+
+        layers = self.model_runner.compilation_config.static_forward_context.values()
+        self.undo_faults.append(next(iter(layers)).register_forward_hook(flip_last_bits).remove)
+
+    def plant_blocks(self, seed=0):
         """Strikes right after the request's first step, in a block that this step has filled."""
         rng, stock, size = random.Random(seed), self.execute_model, self.cache_config.block_size
         caches = self.model_runner.kv_caches
@@ -29,8 +39,8 @@ class BlockFaults(Faults):
                 wrong = rng.choice(others)[1]
             else:
                 wrong = [0] * len(caches)
-            for layer in [rng.randrange(len(caches))] if one_layer else range(len(caches)):
-                caches[layer][block_ids[index]] = wrong[layer]
+            for cache, values in zip(caches, wrong, strict=True):
+                cache[block_ids[index]] = values
 
         def execute_model(step, *args, **kwargs):
             output = stock(step, *args, **kwargs)
