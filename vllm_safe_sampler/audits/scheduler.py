@@ -43,7 +43,7 @@ class AuditingScheduler(Scheduler):
         self._lottery = random.Random(0) if backend == "external_launcher" else random.Random()
         model = self.vllm_config.model_config
         noise = Noise(torch.finfo(model.dtype).eps)
-        self._examiner = Examiner(JobMaker(model, get_block_hasher), noise)
+        self._examiner = Examiner(JobMaker(model, get_block_hasher, self._lottery), noise)
         self._pacer = Pacer(self)
         self.aftermath = Aftermath(self.kv_cache_manager)
         self._recordings: dict[str, Recording] = {}  # Of clients' requests.
@@ -141,7 +141,8 @@ class AuditingScheduler(Scheduler):
                     orders[req_id] = order
                 if req_id in self._own_jobs:  # So that vLLM reuses its blocks before any other.
                     held = self.kv_cache_manager.get_block_ids(req_id)
-                    kv_cache.evict_blocks(self.kv_cache_manager, list(map(set, held)))
+                    newest = [set(block_ids[-num_scheduled - 2 :]) for block_ids in held]
+                    kv_cache.evict_blocks(self.kv_cache_manager, newest)
         vars(output)[ORDERS] = orders
 
     def _move_on(self) -> None:
