@@ -79,6 +79,11 @@ def audits() -> bool:
     return _read(AUDIT).strip("0.%") not in _NO
 
 
+def checks_gpu_syncs() -> bool:
+    """vLLM's own variable."""
+    return bool(_read("VLLM_GPU_SYNC_CHECK"))
+
+
 def current() -> dict[str, str]:
     """Every setting as another node must have it, defaults spelled out to beat that node's own."""
     switches = {name: str(int(_switch(name))) for name in (NO_GPU, FUSED_GPU, FLOAT16)}

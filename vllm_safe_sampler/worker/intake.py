@@ -10,12 +10,12 @@ from typing import TYPE_CHECKING, Any
 import torch
 from typing_extensions import override
 from vllm.sampling_params import SamplingParams
-from vllm.utils.gpu_sync_debug import gpu_sync_allowed
 from vllm.v1.worker.gpu.buffer_utils import StagedWriteTensor
 from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 
 from vllm_safe_sampler.contract import messages
 from vllm_safe_sampler.worker.parameters import require_usable
+from vllm_safe_sampler.worker.waiting import allowed_to_wait
 
 if TYPE_CHECKING:
     from vllm.v1.core.sched.output import NewRequestData, SchedulerOutput
@@ -93,7 +93,7 @@ class ContainingRunner(GPUModelRunner):
             self.sampler.apply_staged_writes()
         # vLLM takes turns with a few host buffers, which queued kernels may still have to read.
         if self.device.type != "cpu":
-            with gpu_sync_allowed():
+            with allowed_to_wait():
                 torch.accelerator.synchronize()
 
 

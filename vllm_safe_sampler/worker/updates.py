@@ -6,7 +6,6 @@ import functools
 from typing import TYPE_CHECKING, Any
 
 from typing_extensions import override
-from vllm.utils.gpu_sync_debug import gpu_sync_allowed
 from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 from vllm.v1.worker.gpu_worker import Worker
 
@@ -14,6 +13,7 @@ from vllm_safe_sampler.contract.status import KVCacheOrigin, WeightsStatus
 from vllm_safe_sampler.engine.kv_cache import zero_new_blocks
 from vllm_safe_sampler.worker.findings import WeightFindings
 from vllm_safe_sampler.worker.origin import find_origin
+from vllm_safe_sampler.worker.waiting import allowed_to_wait
 
 if TYPE_CHECKING:
     import torch
@@ -115,7 +115,7 @@ class ScanningRunner(GPUModelRunner):
         """vLLM calls this in every step."""
         if self.findings.has_changed and scheduler_output.total_num_scheduled_tokens:
             # Most trainers stop all requests for an update, so the first new one marks its end.
-            with gpu_sync_allowed():  # Or VLLM_GPU_SYNC_CHECK would kill the engine for this wait.
+            with allowed_to_wait():
                 if self.req_states.req_id_to_index:
                     self.findings.scan_if_due()
                 else:
