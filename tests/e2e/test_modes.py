@@ -155,7 +155,7 @@ def test_a_speedup_that_lost_its_seam_is_dropped_with_a_log_line(tiny_llama, mon
 
     lines, moved = [], {"fused sampling": ["Sampler.moved"]}
     lost = dataclasses.replace(startup.inspect_vllm(), lost=moved)
-    monkeypatch.setattr(startup, "inspect_vllm", lambda: lost)
+    monkeypatch.setattr(startup, "inspect_vllm", lambda option: lost)
     monkeypatch.setattr(startup.logger, "warning", lambda text, *args: lines.append(text % args))
     with engine(tiny_llama.path) as llm:
         assert sampler_class(llm) == "SafeSampler"

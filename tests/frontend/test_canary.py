@@ -35,7 +35,7 @@ class ScriptedLLM:
         elif self.script[0] in (ASLEEP, UPDATED):
             is_asleep = self.script.pop(0) == ASLEEP
             self.version += 1
-        return "", self.version, not is_asleep, 0, False, self.fails
+        return "", self.version, not is_asleep, 0, False, self.fails, []
 
     async def get_supported_tasks(self):
         return ["generate"]
